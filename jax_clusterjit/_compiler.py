@@ -124,7 +124,7 @@ class Compiler:
     def _execute(self, call: Call, users: Sequence[_cache.User]) -> Outcome:
         if self._options.interpreted:
             return _interpreter.run(call), None, False
-        if _host.has_transfers(call.jaxpr):
+        if (_host.has_transfers if _compat.is_eager() else _host.may_transfer)(call.jaxpr):
             run = functools.partial(_cache.run, options=self._options, users=[*users, self._hosted])
             return self._hosted.execute(call, run)
         if _compat.is_foreign_trace():  # It has no rule for the primitive that defers the passes.

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 import jax_clusterjit as cj
+from jax_clusterjit._passes.transfers import buffer_transfers
 
 ROWS = jax.P("rows")
 
@@ -49,9 +51,12 @@ def training(log):
 
 def collectives(jitted, *args):
     text = jitted.lower(*args).compile().as_text()
-    # A callback's one-bit report of a fault, which stops the other devices, is not counted.
-    pattern = r" = (?!pred\[\] )[^=]* (all-gather|all-reduce|all-to-all|collective-permute)\("
-    return collections.Counter(re.findall(pattern, re.sub(r"/\*.*?\*/", "", text)))
+    return collections.Counter(re.findall(r" (all-\w+|all-to-all|collective-permute|reduce-scatter)\(", text))
+
+
+def as_called(function, *args):
+    """The program that a call runs. `lower` gives the one that does not buffer its transfers."""
+    return jax.jit(jaxpr_as_fun(buffer_transfers(jax.make_jaxpr(function)(*args)).jaxpr))
 
 
 def assert_agree(ours, theirs, *args):
@@ -75,8 +80,9 @@ def check_stencils():
 def check_training():
     args = np.zeros((100, 4), np.float32), sharded(np.random.default_rng(0).integers(0, 100, 64))
     with cj.Host() as host:
-        logged = cj.jit(training(lambda loss: cj.send_to_host("loss", loss)))
-        _, losses = assert_agree(logged, jax.jit(training(lambda loss: None)), *args)
+        logged, silent = training(lambda loss: cj.send_to_host("loss", loss)), training(lambda loss: None)
+        _, losses = assert_agree(cj.jit(logged), jax.jit(silent), *args)
+    assert collectives(as_called(logged, *args), np.uint32(0), *args) == collectives(jax.jit(silent), *args)
     due = losses.addressable_data(0).tolist() if jax.process_index() == 0 else []
     assert host.drain("loss") == due
 

@@ -23,6 +23,7 @@ from jax_clusterjit._compat import Call, Outcome
 from jax_clusterjit._ir import contains
 from jax_clusterjit._ir.bodies import bodies, with_bodies
 from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._ir.fingerprint import is_keyed_by_content
 from jax_clusterjit._options import Options
 from jax_clusterjit._passes import pipeline, scatter
 
@@ -119,9 +120,6 @@ def _look_up(call: Call, options: Options, link: _Link, is_eager: bool) -> Entry
         return program, program.size
 
     entry = STORE.get(key, build)
-    if any(array.is_deleted() for array in entry.value.borrowed):
-        STORE.remove(lambda other: other is entry)
-        entry = STORE.get(key, build)
     link.entry = weakref.ref(entry)
     return entry
 
@@ -152,9 +150,8 @@ class _Program:
 
     def __init__(self, original: ClosedJaxpr, options: Options) -> None:
         self.size = _BYTES_PER_PROGRAM
-        self.borrowed: list[jax.Array] = []
         copies: dict[Any, Any] = {}
-        with jax.transfer_guard("allow"):
+        with jax.transfer_guard("allow"), jax.core.eval_context():
             self.source = self._copy(original, copies, always=True)
         self.jaxpr = pipeline.defer(self.source, options.scatter)
 
@@ -193,17 +190,11 @@ class _Program:
             self.size += value.nbytes
             if isinstance(value, np.ndarray):
                 copies[id(value)] = value.copy()
-            elif value.nbytes > _LARGE_BYTES or not _is_on_one_device(value):
-                copies[id(value)] = value
-                self.borrowed.append(value)
+            elif is_keyed_by_content(value):
+                copies[id(value)] = jax.device_put(value, may_alias=False)
             else:
-                data = np.array(value)
-                copies[id(value)] = _compat.from_numpy(data, value.aval, value.sharding, value.committed)
+                copies[id(value)] = value
         return copies[id(value)]
-
-
-def _is_on_one_device(array: Any) -> bool:
-    return type(array) is _compat.ArrayImpl and type(array.sharding) is _compat.SingleDeviceSharding
 
 
 def _differ(new: list[Any], old: list[Any]) -> bool:

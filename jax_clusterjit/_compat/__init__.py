@@ -81,7 +81,6 @@ from jax_clusterjit._compat.jaxprs import (
 from jax_clusterjit._compat.lowering import (
     device_count,
     emit_callback,
-    emit_on_every_device,
     index_constant,
     is_lowering_main,
     is_partitioned,
@@ -140,6 +139,8 @@ from jax_clusterjit._compat.sources import (
     current_line,
     fresh_name_stack,
     in_place_of,
+    is_library,
+    is_standard_rule,
     is_user_file,
     new_source_info,
     user_frame,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,20 @@ from jax_clusterjit._compat.private import (
 
 is_user_file = source_info_util.is_user_filename
 new_source_info = source_info_util.new_source_info
+
+_LIBRARIES = {"jax", "jaxlib", "jax_clusterjit"}
+_STANDARD_RULES = ("jax._src.nn.", "jax._src.numpy.", "jax._src.scipy.special", "jax._src.lax.other")
+
+
+def is_library(value: Any) -> bool:
+    """Whether a function or a class was written in JAX or here, whatever ``functools.wraps`` made it say."""
+    module = value.__globals__.get("__name__") if isinstance(value, types.FunctionType) else value.__module__
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def is_standard_rule(function: Any) -> bool:
+    """Whether a derivative rule is one of JAX's fixed ones, which call nothing that a user supplied."""
+    return str(getattr(function, "__module__", None)).startswith(_STANDARD_RULES)
 
 
 def called_from(call: JaxprEqn, eqn: JaxprEqn) -> Any:

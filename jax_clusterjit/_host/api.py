@@ -125,7 +125,7 @@ def _expect(like: Any, user: str) -> tuple[Layout, Callable[[list[Any]], Any]]:
     def restore(leaf: Any, wanted: Any) -> Any:
         if is_key(wanted):
             leaf = jax.random.wrap_key_data(leaf, dtype=wanted.dtype)
-        return jax.reshard(leaf, wanted.sharding.spec) if any(wanted.sharding.spec) else leaf
+        return jax.reshard(leaf, wanted.sharding) if wanted.sharding.mesh.explicit_axes else leaf
 
     plain = [jax.eval_shape(jax.random.key_data, one) if is_key(one) else one for one in types]
     return Layout.of(tree, plain), lambda results: tree.unflatten(map(restore, results, types))

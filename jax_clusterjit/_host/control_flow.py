@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 
 from jax_clusterjit import _compat
 from jax_clusterjit._host.callback import EFFECT
+from jax_clusterjit._host.custom_rules import may_transfer
 from jax_clusterjit._host.editing import Masked
 from jax_clusterjit._host.evaluator import Evaluator, Values, map_devices, split
 from jax_clusterjit._host.primitives import has_transfers
@@ -24,7 +25,7 @@ Rule = Callable[..., Any]
 
 def _batch_cond(rule: Rule, axis_data: Any, args: Any, axes: Any, *, branches: Any, **params: Any) -> Any:
     """With an index for each lane, all lanes run all branches: each branch is told which are its own."""
-    if axes[0] is None or not any(map(has_transfers, branches)):
+    if axes[0] is None or not any(map(may_transfer, branches)):
         return rule(axis_data, args, axes, branches=branches, **params)
 
     def masked(number: int, branch: ClosedJaxpr) -> ClosedJaxpr:
@@ -39,7 +40,7 @@ def _batch_while(rule: Rule, axis_data: Any, args: Any, axes: Any, **params: Any
     """All lanes run until the last is done: the loop carries its predicate, which masks each step."""
     cond, body = params["cond_jaxpr"], params["body_jaxpr"]
     # A predicate with axes comes from an inner ``vmap``, which has already made it the mask.
-    if not _loop_has_transfers(params) or cond.out_avals[0].ndim:
+    if not (may_transfer(cond) or may_transfer(body)) or cond.out_avals[0].ndim:
         return rule(axis_data, args, axes, **params)
     sizes = params["cond_nconsts"], params["body_nconsts"]
 
@@ -70,7 +71,8 @@ def _batch_while(rule: Rule, axis_data: Any, args: Any, axes: Any, **params: Any
 def _linearize_while(rule: Rule, trace: Any, *tracers: Any, **params: Any) -> Any:
     """The linear part of a loop runs the whole loop again, and must do so in silence."""
     results = rule(trace, *tracers, **params)
-    if not _loop_has_transfers(params) or all(map(_is_known, results)):
+    is_silent = not (has_transfers(params["cond_jaxpr"]) or has_transfers(params["body_jaxpr"]))
+    if is_silent or all(map(_is_known, results)):
         return results
     replayed = trace.default_process_primitive(lax.while_p, tracers, _silenced(params))
     return [result if _is_known(result) else again for result, again in zip(results, replayed, strict=True)]
@@ -136,10 +138,6 @@ mlir.register_lowering(_replayed_p, _refuse_replay)
 
 def _is_known(value: Any) -> bool:
     return not hasattr(value, "pval") or value.pval.is_known()
-
-
-def _loop_has_transfers(params: dict[str, Any]) -> bool:
-    return has_transfers(params["cond_jaxpr"]) or has_transfers(params["body_jaxpr"])
 
 
 def _trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> ClosedJaxpr:

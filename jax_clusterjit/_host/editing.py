@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_clusterjit import _compat
+from jax_clusterjit._host.custom_rules import equation_may_transfer
 from jax_clusterjit._host.evaluator import Evaluator, Values, bind, map_devices
 from jax_clusterjit._ir.bodies import bodies
 
@@ -28,6 +29,9 @@ class _Editor(Evaluator[None]):
         """``fn(*args)``, for a function of pytrees, with its transfers edited."""
         jaxpr, result = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
         return jax.tree.unflatten(jax.tree.structure(result), cls.apply(jaxpr, value, jax.tree.leaves(args)))
+
+    def enters(self, eqn: JaxprEqn) -> bool:
+        return equation_may_transfer(eqn)
 
     def shard_map(self, eqn: JaxprEqn, state: None, args: Values) -> tuple[None, Values]:
         body = bodies(eqn)[0].jaxpr

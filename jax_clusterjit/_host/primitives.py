@@ -17,7 +17,8 @@ from jax.interpreters import ad, mlir
 
 from jax_clusterjit import _compat
 from jax_clusterjit._host import directory
-from jax_clusterjit._host.callback import EFFECT, Arrays, ArrayType, call_host, own_ordinal
+from jax_clusterjit._host.callback import EFFECT, Arrays, ArrayType, call_host
+from jax_clusterjit._host.devices import own_ordinal, replicated
 from jax_clusterjit._host.run import OFF, Run
 from jax_clusterjit._host.transfer import Transfer
 
@@ -70,12 +71,6 @@ def on_chosen_device(transfer: Transfer, live: Any) -> Any:
     return live & (own_ordinal() == transfer.device_ordinal)
 
 
-def replicated(value: Any) -> Any:
-    """``value`` as an array whose type does not split it over devices."""
-    value = jnp.asarray(value)
-    return jax.reshard(value, jax.P()) if any(jax.typeof(value).sharding.spec) else value
-
-
 @dataclasses.dataclass(frozen=True)
 class _Perform:
     transfers: tuple[Transfer]
@@ -113,7 +108,7 @@ def _jvp(primitive: Primitive, primals: Any, _: Any, transfer: Transfer) -> Any:
 def _batch(primitive: Primitive, axis_data: Any, operands: Any, axes: Any, transfer: Transfer) -> Any:
     operands = [_compat.lanes_first(axis_data, x, axis) for x, axis in zip(operands, axes, strict=True)]
     results = primitive.bind(*operands, transfer=transfer)
-    if (mesh_axis := axis_data.explicit_mesh_axis) is not None:
+    if (mesh_axis := axis_data.explicit_mesh_axis) and not jax.sharding.get_abstract_mesh().empty:
         results = [jax.reshard(result, jax.P(mesh_axis)) for result in results]
     return results, [0] * len(results)
 

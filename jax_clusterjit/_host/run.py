@@ -61,6 +61,8 @@ class Run:
     ) -> list[np.ndarray]:
         """Does a transfer for each lane in order. A lane whose key is `OFF` receives zeros."""
         self.check()
+        if ordinal < 0:
+            return []
         channel = transfer.key, ordinal if transfer.device_ordinal is None else transfer.device_ordinal
         is_single = not lanes and keys[0] != OFF
         if layout := transfer.received:

@@ -23,11 +23,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var
 
 from jax_clusterjit import _compat
 
-_LIBRARIES = {"jax", "jaxlib", "jax_clusterjit"}
-# The derivative rules of these modules are fixed: they call nothing that a user supplied.
-_STANDARD_RULES = ("jax._src.nn.", "jax._src.numpy.", "jax._src.scipy.special", "jax._src.lax.other")
 # Functions, made anew by each trace, that another parameter of the same equation stands for.
 _REDUNDANT_PARAMS = {"custom_vjp_call": "out_trees", "reduce": "computation"}
+_MAX_HASHED_BYTES = 128 << 20
 _SIMPLE = {type(None), bool, int, str, bytes}
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
@@ -59,6 +57,14 @@ def fingerprint(value: Any) -> Fingerprint:
     """
     writer = _Writer()
     return Fingerprint(_digest(writer.text(value)), tuple(writer.objects), writer.has_custom_rules)
+
+
+def is_keyed_by_content(array: Any) -> bool:
+    """If not, a ``jax.Array`` equals only itself: it cannot be read, or is too large to hash and copy."""
+    is_readable = (
+        not (isinstance(array, jax.core.Tracer) or array.is_deleted()) and array.is_fully_addressable
+    )
+    return is_readable and array.nbytes <= _MAX_HASHED_BYTES
 
 
 def array_digest(array: Any) -> bytes:
@@ -178,7 +184,7 @@ class _Writer:
         )
 
     def _jax_array(self, array: Any) -> str:
-        if isinstance(array, jax.core.Tracer) or array.is_deleted() or not array.is_fully_addressable:
+        if not is_keyed_by_content(array):
             return self._same(array)
         self._impurities += 1
         return array_digest(array).hex() + (self.text(array.sharding) if array.committed else "")
@@ -191,8 +197,8 @@ class _Writer:
         function, arguments = _compat.derivative_rule(rule)
         # ``defjvps`` makes a rule that closes over the function which it differentiates.
         owners = [value.fun for value in _compat.captured(function) if type(value) is jax.custom_jvp]
-        author = owners[0] if owners and _is_library(function) else function
-        is_standard = (getattr(author, "__module__", None) or "").startswith(_STANDARD_RULES)
+        author = owners[0] if owners and _compat.is_library(function) else function
+        is_standard = _compat.is_standard_rule(author)
         if not is_standard:
             self.has_custom_rules = True
             self._impurities += 1
@@ -208,7 +214,7 @@ class _Writer:
             return (
                 _name(function) + self._same(function.__self__) + self._held(getattr(function, "__func__", 0))
             )
-        elif isinstance(function, types.FunctionType) and _is_library(function):
+        elif isinstance(function, types.FunctionType) and _compat.is_library(function):
             cells = map(_frozen, _compat.captured(function))
             parts = (
                 function.__code__.co_firstlineno,
@@ -217,7 +223,7 @@ class _Writer:
                 *cells,
             )
             parts += (getattr(function, "__wrapped__", None),)
-        elif dataclasses.is_dataclass(type(function)) and _is_library(type(function)):
+        elif dataclasses.is_dataclass(type(function)) and _compat.is_library(type(function)):
             parts = tuple(getattr(function, field.name) for field in dataclasses.fields(function))  # pyright: ignore[reportArgumentType]
         else:
             return _name(function) + self._same(function)
@@ -230,8 +236,10 @@ class _Writer:
         """A value that a callback can reach, and so may change: two empty lists are not alike."""
         if isinstance(value, tuple):
             return f"{type(value).__name__}({','.join(map(self._held, value))})"
+        if isinstance(value, jax.Array):  # It can be deleted.
+            return self._same(value)
         is_immutable = isinstance(value, str | bytes | int | float | complex | enum.Enum | frozenset)
-        if value is None or is_immutable or callable(value) or _is_library(type(value)):
+        if value is None or is_immutable or callable(value) or _compat.is_library(type(value)):
             return self.text(value)
         return self._same(value)
 
@@ -240,7 +248,7 @@ class _Writer:
         if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # pyright: ignore[reportAttributeAccessIssue]
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
             return self._callable(kind) + self.text(fields)
-        if not _is_library(kind) or not isinstance(value, Hashable):
+        if not _compat.is_library(kind) or not isinstance(value, Hashable):
             return self._same(value)
         self._impurities += 1
         self.objects.append(value)
@@ -292,12 +300,6 @@ def _frozen(value: Any) -> Any:
 
 def _name(function: Any) -> str:
     return getattr(function, "__qualname__", type(function).__qualname__)
-
-
-def _is_library(value: Any) -> bool:
-    """Goes by where the code was written: ``functools.wraps`` changes ``__module__``."""
-    module = value.__globals__.get("__name__") if isinstance(value, types.FunctionType) else value.__module__
-    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 def _digest(text: str) -> bytes:

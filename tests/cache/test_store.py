@@ -79,13 +79,48 @@ def test_changing_a_closed_over_array_does_not_reach_an_equal_program(size):
     assert reader(first)(X)[0] == 10
 
 
-@pytest.mark.parametrize("size", [1000, 400_000])
-def test_deleting_a_closed_over_array_does_not_break_an_equal_program(size):
-    first, second = jnp.ones(size), jnp.ones(size)
-    f, g = (cj.jit(lambda x, array=array: (x * array).sum()) for array in (first, second))
-    assert f(1.0) == g(1.0) == size
+def spread(size):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "i")
+    return jax.device_put(np.ones(size, np.float32), jax.NamedSharding(mesh, jax.P("i")))
+
+
+def read(array, x):
+    return (x * array).sum()
+
+
+READERS = {
+    "small": (lambda: jnp.ones(1000), read),
+    "large": (lambda: jnp.ones(400_000), read),
+    "in a nested jit": (lambda: jnp.ones(400_000), lambda a, x: jax.jit(lambda x: read(a, x))(x)),
+    "indices": (lambda: jnp.ones(400_000, int), lambda a, x: jnp.zeros(2).at[a].add(x)[1]),
+    "sharded": (lambda: spread(1000), read),
+    "keys": (
+        lambda: jax.random.split(jax.random.key(0), 9),
+        lambda keys, x: x * jax.random.uniform(keys[x.astype(int)]),
+    ),
+    "held by a callback": (
+        lambda: jnp.ones(3),
+        lambda a, x: jax.pure_callback(functools.partial(np.dot, a), a, x, vmap_method="sequential").sum(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_deleting_a_closed_over_array_does_not_break_an_equal_program(name):
+    make, reader = READERS[name]
+    first, second, x = make(), make(), jnp.float32(1)
+    f, g = (cj.jit(lambda x, array=array: reader(array, x)) for array in (first, second))
+    expected = reader(second, x)
+    assert f(x) == g(x) == jax.vmap(f)(x[None]) == jax.vmap(g)(x[None]) == expected
     first.delete()
-    assert g(2.0) == g(2.0) == 2 * size
+    assert g(x) == expected and jax.vmap(g)(jnp.stack([x, x])).tolist() == [expected] * 2
+
+
+def test_a_huge_array_is_neither_hashed_nor_shared(monkeypatch):
+    monkeypatch.setattr("jax_clusterjit._ir.fingerprint._MAX_HASHED_BYTES", 100)
+    first, second = jnp.ones(99), jnp.ones(99)
+    results = [cj.jit(functools.partial(read, array))(1.0) for array in (first, first, second)]
+    assert results == [99] * 3 and cj.cache_info()[:2] == (1, 2)
 
 
 def test_the_least_recently_used_is_evicted_and_freed(compiles):

@@ -10,6 +10,7 @@ from jax import P, lax
 
 import jax_clusterjit as cj
 from tests.processes import run_pair
+from tests.scale import collectives
 
 DEVICES = np.array(jax.devices())
 MESHES = {
@@ -91,12 +92,44 @@ def test_a_partitioned_array_is_one_record(wrap, host, name):
 
     host.send("x", np.full(16, 100))
     host.feed("lane", range(16))
-    with jax.set_mesh(MESHES[name]):
+    with jax.set_mesh(None if wrap is cj.jit else MESHES[name]):
         x = spread(MESHES[name], 16)
         result = wrap(swap)(x)
     assert result.tolist() == list(range(100, 116)) and result.sharding.is_equivalent_to(x.sharding, 1)
     assert [record.tolist() for record in host.drain("x")] == [list(range(16))]
     assert host.drain("lane") == list(range(0, 32, 2))
+
+
+@pytest.mark.parametrize("name", ["reversed grid", "explicit"])
+def test_a_long_partitioned_loop_logs_split_values(host, name):
+    """Each device flushes at its own pace, between the collectives of the steps."""
+
+    def step(_, x):
+        cj.send_to_host("x", x)
+        return x + x.max() - x.min() - 14
+
+    cj.jit(lambda x: lax.fori_loop(0, 300, step, x))(spread(MESHES[name], 16))
+    np.testing.assert_array_equal(host.drain("x"), np.arange(300)[:, None] + np.arange(16))
+
+
+def test_a_partitioned_receive_is_exact_and_one_collective(jit, host):
+    value = [np.float32([-0.0, np.nan]), np.array([True, False, True]), np.complex64(1j), np.zeros(0, "i2")]
+    program, x = jit(lambda x: (x, cj.recv_from_host("value", value))), spread(MESHES["line"])
+    host.send("value", value)
+    for got, want in zip(program(x)[1], value, strict=True):
+        assert {np.asarray(shard.data).tobytes() for shard in got.addressable_shards} == {want.tobytes()}
+    assert collectives(program, x) == {"all-reduce": 1}
+
+
+def test_a_failed_send_stops_a_partitioned_loop(jit):
+    def step(_, x):
+        cj.send_to_host("peak", x.max())
+        return x + 1
+
+    with pytest.raises(ZeroDivisionError), cj.Host() as host:
+        host.on_recv("peak", lambda peak: 1 // (int(peak) - 10))
+        jit(lambda x: lax.fori_loop(0, 2**31 - 1, step, x))(spread(MESHES["line"]))
+        pytest.fail("A result got out.")
 
 
 TWO_PROCESSES = """

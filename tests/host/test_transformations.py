@@ -70,6 +70,59 @@ def test_a_backward_rule_skips_the_lanes_that_are_off(wrap, host, order):
     assert (host.drain("value"), host.drain("gradient")) == ([2], [2])
 
 
+class Probe:
+    def __init__(self, send):
+        self.send = send
+
+    def backward(self, _, gradient):
+        return (self.note(gradient),)
+
+    def note(self, x):
+        self.send("rule", x)
+        return x
+
+
+def only_in_a_rule(kind):
+    if kind == "jvp":
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda primals, tangents: (report("rule", primals[0]), tangents[0]))
+        return identity
+    identity = jax.custom_vjp(lambda x: x)
+    forward, backward = {
+        "forward": (lambda x: (jax.jit(lambda: report("rule", x))(), None), lambda _, g: (g,)),
+        "backward": (lambda x: (x, None), lambda _, g: (cj.send_to_host("rule", g), g)[1:]),
+        "method": (lambda x: (x, None), Probe(cj.send_to_host).backward),
+    }[kind]
+    identity.defvjp(forward, backward)
+    return identity
+
+
+@pytest.mark.parametrize("kind", ["jvp", "forward", "backward", "method"])
+def test_a_transfer_that_is_only_in_a_rule_skips_the_lanes_that_are_off(jit, host, kind):
+    identity = jax.jit(jax.vmap(only_in_a_rule(kind)))
+
+    def loss(x):
+        return lax.cond(x > 0, lambda x: x * identity(x[None])[0], jnp.negative, x)
+
+    assert jit(jax.grad(lambda x: jax.vmap(loss)(x).sum()))(jnp.array([-1.0, 2.0])).tolist() == [-1, 4]
+    assert host.drain("rule") == [2]
+
+
+def test_a_transfer_that_is_only_in_a_rule_skips_finished_lanes_and_finds_its_host(host):
+    identity = only_in_a_rule("jvp")
+    double = cj.jit(jax.vmap(lambda x: lax.while_loop(lambda x: x < 4, lambda x: 2 * identity(x), x)))
+    with cj.Host() as inner:
+        assert jax.jvp(double, [jnp.array([1.0, 3.0])], [jnp.ones(2)])[1].tolist() == [4, 2]
+    assert (host.drain("rule"), inner.drain("rule")) == ([], [1, 3, 2])
+
+
+def test_a_rule_without_transfers_is_neither_run_nor_edited():
+    refuses = jax.custom_jvp(lambda x: x)
+    refuses.defjvp(lambda *_: pytest.fail(f"{np.pi}"))
+    jaxpr = jax.make_jaxpr(jax.vmap(lambda x: lax.cond(x > 0, refuses, jax.nn.relu, x)))(jnp.ones(2))
+    assert [len(eqn.invars) for eqn in jaxpr.eqns if eqn.primitive.name == "custom_jvp_call"] == [1, 1]
+
+
 def test_a_received_value_is_a_constant_in_every_step(wrap, host):
     def product(x):
         return lax.scan(lambda x, _: (x * cj.recv_from_host("factor", 0.0), None), x, length=3)[0] ** 2
@@ -211,7 +264,7 @@ def test_a_shard_map_over_some_axes_only(jit, host):
         host.send("y", np.full(2, device), device_ordinal=device)
     mapped = jax.shard_map(body, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a"), axis_names={"a"})
     if jit is jax.jit and jax.__version_info__ < (0, 11):
-        with pytest.raises(NotImplementedError, match="all mesh axes"):
+        with pytest.raises(NotImplementedError, match=r'send_to_host\("x"\).*\n.*cj.jit the outermost'):
             jit(mapped)(jnp.arange(4))
         return
     assert jit(mapped)(jnp.arange(4)).tolist() == [0, 1, 6, 7]

@@ -16,8 +16,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, check_jaxpr
 from jax_clusterjit import _compat
 from jax_clusterjit._host import wire
 from jax_clusterjit._host.callback import EFFECT, ArrayType, call_host
+from jax_clusterjit._host.devices import replicated
 from jax_clusterjit._host.evaluator import Evaluator, Values, map_devices
-from jax_clusterjit._host.primitives import lane_keys, on_chosen_device, replicated, result_types
+from jax_clusterjit._host.primitives import lane_keys, on_chosen_device, result_types
 from jax_clusterjit._host.transfer import KeyUses
 from jax_clusterjit._ir import Context, contains, verifier
 from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
@@ -106,7 +107,8 @@ class _Buffering(Evaluator[_State]):
         live = on_chosen_device(transfer, live)
         if (transfer, lane_count(eqn)) in self.survey.buffered:
             self._may_be_dirty = True
-            new = log.rows(transfer, live, keys, leaves)
+            # Devices flush at their own pace, so a flush must need no collective to gather the log.
+            new = replicated(log.rows(transfer, live, keys, leaves))
             start = state.counters[0], np.int32(0)
             rows = lax.dynamic_update_slice(state.rows, new, start, allow_negative_indices=False)
             return _State(rows, state.counters + self._one_hot(0) * len(new)), []

@@ -121,7 +121,7 @@ class Flush:
 
     def __call__(self, run: Run, ordinal: int, words: list[int], arrays: Arrays) -> Arrays:
         used, *left = words
-        if used:
+        if used and ordinal >= 0:
             deliver(self.log, arrays[0][:used], run, ordinal)
         run.check()
         now = time.perf_counter()
@@ -145,7 +145,7 @@ class FlushAndPerform:
 
     def __call__(self, run: Run, ordinal: int, words: list[int], arrays: Arrays) -> Arrays:
         """The words are the lanes' keys and the rows in use. The arrays are the leaves and any log."""
-        if used := words.pop():
+        if (used := words.pop()) and ordinal >= 0:
             deliver(self.log, arrays[-1][:used], run, ordinal)
         return _NO_ROWS, *run.perform(
             self.transfer, ordinal, self.lanes, words, arrays[:-1] if self.log.sites else arrays
