@@ -1,5 +1,7 @@
 """Seeded random programs of indexed updates."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,6 +77,25 @@ def _static_index(rng, size):
         rng.permutation(size + 1)[: rng.integers(1, size + 1)] - rng.integers(0, 2),
     ]
     return pick(rng, choices)
+
+
+def slab_chain(rng):
+    """A function of an array and a pool of values, which writes slabs along one axis in any order."""
+    shape = tuple(int(size) for size in rng.integers(3, 8, rng.integers(1, 4)))
+    axis, methods = int(rng.integers(len(shape))), ["set", "add", "mul"][: pick(rng, [1, 3, 3])]
+    cuts = sorted({0, shape[axis], *map(int, rng.integers(1, shape[axis], 4))})
+    spans = [pick(rng, [slice(low, high), low]) for low, high in itertools.pairwise(cuts)]
+    chosen = rng.choice(len(spans), rng.integers(2, len(spans) + 1), replace=rng.random() < 0.2)
+    steps = [((*[slice(None)] * axis, spans[n]), pick(rng, methods), rng.integers(3)) for n in chosen]
+
+    def function(x, pool):
+        new = x
+        for index, method, source in steps:
+            values = [pool[index], jnp.flip(x[index]), new[index]][source]
+            new = getattr(new.at[index], method)(values)
+        return new
+
+    return function, (awkward(rng, shape), awkward(rng, shape))
 
 
 def update_chain(rng, differentiable=False):

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_clusterjit as cj
+from jax_clusterjit._passes.scatter import cost
 from tests.scatter import generate
 from tests.scatter.support import assert_same, has_scatter
 
@@ -76,6 +77,17 @@ def test_chains_of_updates(nest, seed):
     function, outer, args = nest(*generate.update_chain(np.random.default_rng([seed, len(nest.__name__)])))
     mode = "all" if seed % 6 == 5 else "auto"
     assert_same(outer(cj.jit(function, scatter=mode))(*args), outer(jax.jit(function))(*args))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("form", ["select", "concatenate", "gather"])
+def test_each_form_of_a_chain(form, seed, monkeypatch):
+    # The cost model would always choose the same form for arrays this small.
+    monkeypatch.setattr(cost, "rank_forms", lambda writes, *_: [(form, len(writes), cost.Estimate(1, 1))])
+    function, args = generate.slab_chain(np.random.default_rng(seed))
+    assert_same(cj.jit(function)(*args), jax.jit(function)(*args))
+    is_all_rewritten = not cj.explain(function, *args).skipped
+    assert not (is_all_rewritten and has_scatter(cj.jit(function).lower(*args)))
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

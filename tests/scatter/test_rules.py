@@ -70,6 +70,11 @@ FIRES = {
     "interleaving": ("writes_to_select", lambda u: u.at[:, ::2].set(u[:, 1::2]).at[:, 1::2].set(-0.0), GRID),
     "permutation": ("writes_to_select", lambda x: jnp.zeros_like(x).at[ORDER].set(x), ramp(100_000)),
     "slabs": ("writes_to_concatenate", running_rows, ramp(8, 50_000)),
+    "slabs out of order": (
+        "writes_to_concatenate",
+        lambda x: x.at[3].add(x[1] * x[2]).at[1].set(x[1] * x[0]).at[2].set(x[2] * x[0]),
+        ramp(4, 100_000),
+    ),
     "elements": ("writes_to_gather", looped(lambda x, _, v: x + unpack(v * x[0])), ramp(60), ramp(50)),
     "guarded write": ("mask_the_update", lambda u, i: jnp.where(i > 0, u.at[i].set(1.0), u), GRID, 3),
     "batched while": ("mask_the_update", jax.vmap(trace_until), np.arange(8)),

@@ -39,20 +39,20 @@ def as_concatenation(writes: Sequence[Write]) -> Replacement | None:
     if len(axes) != 1 or any(write.points is not None or write.box[axes[0]].step > 1 for write in writes):
         return None
     axis, shape = axes[0], writes[0].update.shape
-    writes = sorted(writes, key=lambda write: write.box[axis].start)
-    ends = [0, *(write.box[axis].stop for write in writes)]
-    if any(write.box[axis].start < end for write, end in zip(writes, ends, strict=False)):
+    slabs = sorted(writes, key=lambda write: write.box[axis].start)
+    ends = [0, *(write.box[axis].stop for write in slabs)]
+    if any(write.box[axis].start < end for write, end in zip(slabs, ends, strict=False)):
         return None
 
     def compute(array: Array, *all_values: Array) -> Array:
         parts = []
-        for write, values, end in zip(writes, all_values, ends, strict=False):
+        for write, values, end in zip(slabs, all_values, ends, strict=False):
             parts.append(lax.slice_in_dim(array, end, write.box[axis].start, axis=axis))
             parts.append(write.update.combine(regions.cut(array, write.box), write.arrange(values)))
         parts.append(lax.slice_in_dim(array, ends[-1], shape[axis], axis=axis))
         return lax.concatenate([part for part in parts if part.size], axis)
 
-    return Replacement(compute, [writes[0].update.operand, *(write.update.values for write in writes)])
+    return Replacement(compute, [writes[0].update.operand, *(write.update.values for write in slabs)])
 
 
 def as_gather(writes: Sequence[Write], context: Context) -> Replacement | None:
