@@ -1,7 +1,7 @@
 """Decides whether a legal rewrite is worthwhile on the target, and keeps the reasons."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
@@ -19,6 +19,12 @@ Plan = dict[Atom, Replacement]
 """Replacements for the equations of one jaxpr, by their first output."""
 
 
+class _Verdict(NamedTuple):
+    eqn: JaxprEqn
+    # Why it was left alone, unless it was rewritten.
+    objection: str | None
+
+
 class Judge:
     """One for each run of the pipeline."""
 
@@ -28,9 +34,9 @@ class Judge:
         self._is_tiny = cost.is_tiny(program)
         self._target = target
         self._log = log
-        # Keyed by source information, which an equation keeps from pass to pass, and hands on to
-        # those that replace it. ``None`` means that it was rewritten.
-        self._reasons: dict[object, str | None] = {}
+        # An equation keeps its source information from pass to pass, and hands it on to those that
+        # replace it. The key is its identity, since the turns of a Python loop have equal ones.
+        self._verdicts: dict[int, _Verdict] = {}
 
     def updates(self, context: Context) -> Iterator[Update]:
         """The updates of one jaxpr that the cost model can price."""
@@ -81,21 +87,22 @@ class Judge:
         return not self._objection(operands, estimate, context)
 
     def record(self, rule: str, eqn: JaxprEqn) -> None:
-        self._reasons[eqn.source_info] = None
+        self._verdicts[id(eqn.source_info)] = _Verdict(eqn, None)
         self._log.rewrites.append(Rewrite(rule, source_line(eqn)))
 
     def has_rewritten(self, eqn: JaxprEqn) -> bool:
         """Whether ``eqn`` is part of a replacement."""
-        return self._reasons.get(eqn.source_info, "") is None
+        verdict = self._verdicts.get(id(eqn.source_info))
+        return verdict is not None and verdict.objection is None
 
     def decline(self, eqn: JaxprEqn, reason: str) -> None:
-        self._reasons.setdefault(eqn.source_info, reason)
+        self._verdicts.setdefault(id(eqn.source_info), _Verdict(eqn, reason))
 
     def report_leftover(self, eqn: JaxprEqn, context: Context) -> None:
         """A rule that changes nothing, and logs each update that no other rule changed."""
         if eqn.primitive.name in UPDATES:
-            default = "no rule applies to it" if Update.of(eqn) else "its shape is symbolic"
-            if reason := self._reasons.get(eqn.source_info, default):
+            self.decline(eqn, "no rule applies to it" if Update.of(eqn) else "its shape is symbolic")
+            if reason := self._verdicts[id(eqn.source_info)].objection:
                 self._log.skipped.append(Skipped(eqn.primitive.name, source_line(eqn), reason))
 
     def _objection(self, operands: Sequence[Atom], estimate: cost.Estimate, context: Context) -> str | None:
