@@ -29,29 +29,25 @@ class Compiler:
             raise TypeError(f"session_id must be an integer or a string, not {options.session_id!r}.")
         self._options = options
         self._jitted: Any = jax.jit(fun, **options.jit)
-        self._hosted = HostedRunner()
+        self._hosted, self._shortcuts = HostedRunner(), _cache.Shortcuts()
+        constant_arguments = options.guaranteed_const_argnums, options.guaranteed_const_argnames
         self._variant = (
             options.scatter,
             options.interpreted,
             options.session_id,
-            repr(options.dynamic_shapes),
+            repr((options.dynamic_shapes, constant_arguments)),
         )
         self._constants = self._by_contents = self._dynamic = None
-        if (options.guaranteed_const_argnums, options.guaranteed_const_argnames) != ((), ()):
-            self._constants = _cache.GuaranteedConstants(self._jitted, options)
+        if constant_arguments != ((), ()):
+            self._constants = _cache.GuaranteedConstants(self._jitted, options, self._handle)
             if not options.interpreted:
-                plain = _compat.dispatcher(_compat.stand_in(self._jitted), self._run, None)
-                backend = _cache.Backend(self.trace, self._execute, plain, self._handle)
-                self._by_contents = self._constants.dispatcher(backend)
+                self._by_contents = _cache.ByContents(self._constants, self.trace, self._execute)
         if options.dynamic_shapes is not None:
-            constants = self._constants.operand_numbers if self._constants else lambda *_: ()
-            self._dynamic = DynamicShapes(self._jitted, options, constants, Compiler)
+            self._dynamic = DynamicShapes(self._jitted, options, self._constants, self._handle, Compiler)
 
     def dispatcher(self) -> Any:
         """The callable that runs the function. A call of a kind that it has seen stays in C++."""
-        if self._dynamic:
-            return _compat.dispatcher(self._jitted, self._run_dynamic, self._variant)
-        return self._by_contents or _compat.dispatcher(self._jitted, self._run, self._variant)
+        return _compat.dispatcher(self._jitted, self._run, self._variant)
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """The call as the user wrote it."""
@@ -72,7 +68,7 @@ class Compiler:
         is_concrete = not any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in call.operands)
         if not (self._constants and is_concrete and _compat.is_eager()) or self._options.interpreted:
             return call
-        special = self._constants.specialize(call, self._handle)
+        special = self._constants.specialize(call)
         return _compat.with_leading_operands(call, special.jaxpr, special.values)
 
     def cache_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _cache.CacheKey:
@@ -91,45 +87,38 @@ class Compiler:
         plan = self._dynamic.plan(args, kwargs)[0] if self._dynamic else None
         return [plan] if isinstance(plan, Fallback) else []
 
-    def clear(self, dispatcher: Any) -> None:
+    def clear(self) -> None:
         """Forgets this function's traces and executables."""
         _cache.STORE.remove(lambda entry: self._handle in entry.users)
-        for part in (dispatcher, self._by_contents, self._dynamic):
+        for part in (self._handle, self._hosted, self._shortcuts, self._by_contents, self._dynamic):
             if part:
-                part._clear_cache()
-        self._handle.forget()
+                part.forget()
         self._jitted.clear_cache()
-        self._hosted.forget()
 
     @functools.cached_property
     def _handle(self) -> DispatchHandle:
         return DispatchHandle.of(self._jitted, self._variant)
 
-    def _run_dynamic(self, /, *args: Any, **kwargs: Any) -> Outcome:
-        assert self._dynamic
-        plan, operands = self._dynamic.next_plan(args, kwargs)
-        if plan is None:
-            return (
-                (self._by_contents(*args, **kwargs), None, False)
-                if self._by_contents
-                else self._run(*args, **kwargs)
-            )
-        if plan.calls_left <= 0:  # C++ has noted that such calls need Python. From now on they do not.
-            self._handle.forget()
-        return plan.run(operands), None, False
-
     def _run(self, /, *args: Any, **kwargs: Any) -> Outcome:
-        return self._execute(self.trace(args, kwargs), [self._handle])
+        if self._dynamic and (outcome := self._dynamic.run(args, kwargs)):
+            return outcome
+        if self._by_contents and _compat.is_eager() and (outcome := self._by_contents.run(args, kwargs)):
+            return outcome
+        call = self.trace(args, kwargs)
+        return self._shortcuts.run(call) or self._execute(call, shortcuts=self._shortcuts)
 
-    def _execute(self, call: Call, users: Sequence[_cache.User]) -> Outcome:
+    def _execute(
+        self, call: Call, users: Sequence[_cache.User] = (), shortcuts: _cache.Shortcuts | None = None
+    ) -> Outcome:
         if self._options.interpreted:
             return _interpreter.run(call), None, False
+        users = [self._handle, *users]
         if (_host.has_transfers if _compat.is_eager() else _host.may_transfer)(call.jaxpr):
             run = functools.partial(_cache.run, options=self._options, users=[*users, self._hosted])
             return self._hosted.execute(call, run)
         if _compat.is_foreign_trace():  # It has no rule for the primitive that defers the passes.
             return call.run()
-        return _cache.run(call, self._options, users)
+        return _cache.run(call, self._options, users, shortcuts)
 
 
 def compile_cluster(options: Options, fun: Callable[..., Any], **jit_options: Any) -> Any:

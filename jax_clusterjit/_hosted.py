@@ -1,9 +1,8 @@
 """Runs the must-compile calls that hold host transfers."""
 
 import contextlib
-import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -63,7 +62,7 @@ def _run_with_effects(call: Call, run_on_xla: RunOnXla) -> Any:
         addressed = _compat.with_extras(call, with_dynamic_key(call.jaxpr))
     except UnknownControlFlow:
         return run_on_xla(call)[0]
-    outputs = run_on_xla(_with_operands(addressed, [np.uint32(key), *call.operands]))[0]
+    outputs = run_on_xla(addressed.with_operands([np.uint32(key), *call.operands]))[0]
     return call.traced.out_tree.unflatten(outputs)
 
 
@@ -76,7 +75,7 @@ class _SendsOnly:
         self._log = buffered.log
 
     def execute(self, call: Call, run_on_xla: RunOnXla) -> Outcome:
-        outcome = run_on_xla(_with_operands(self._call, call.operands))
+        outcome = run_on_xla(self._call.with_operands(call.operands))
         return _compat.finished_by(self._finish, outcome)
 
     def _finish(self, outputs: list[Any]) -> Any:
@@ -98,7 +97,7 @@ class _CallsBack:
         rewritten = _compat.with_extras(call, buffered.jaxpr)
         self._log = buffered.log
         self._dispatch = _compat.flat_dispatcher(
-            call.traced.params["name"], lambda *operands: run_on_xla(_with_operands(rewritten, operands))
+            call.traced.params["name"], lambda *operands: run_on_xla(rewritten.with_operands(operands))
         )
 
     def execute(self, call: Call, run_on_xla: RunOnXla) -> Outcome:
@@ -123,7 +122,3 @@ class _CallsBack:
 
 
 _Program = _SendsOnly | _CallsBack
-
-
-def _with_operands(call: Call, operands: Sequence[Any]) -> Call:
-    return dataclasses.replace(call, operands=list(operands), args=tuple(operands))

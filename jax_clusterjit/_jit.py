@@ -69,7 +69,7 @@ class Jitted(Generic[P, R]):
         if self._best_effort:
             self._best_effort.clear()
         else:
-            self._compiler.clear(self._call)
+            self._compiler.clear()
 
     def cache_key(self, /, *args: Any, **kwargs: Any) -> CacheKey:
         """The `CacheKey` under which the executable for these arguments is kept."""

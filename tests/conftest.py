@@ -1,5 +1,6 @@
 import hypothesis
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -11,3 +12,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def always_hoist(monkeypatch):
+    """Work on guaranteed constants runs early, however little it is."""
+    monkeypatch.setattr("jax_clusterjit._passes.hoisting._TRIVIAL_WORK", 0)

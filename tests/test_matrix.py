@@ -39,7 +39,7 @@ def model(send, receive):
 
 
 @pytest.mark.parametrize("options", COMBINATIONS, ids=lambda options: " ".join(map(str, options.values())))
-def test_results_and_records_are_those_of_plain_jax(options):
+def test_results_and_records_are_those_of_plain_jax(options, always_hoist):
     options, due = dict(options), []
     oracle = jax.jit(model(lambda value: jax.debug.callback(due.append, value, ordered=True), lambda: 3.0))
     if transfers := options.pop("transfers"):

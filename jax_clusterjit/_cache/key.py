@@ -32,6 +32,7 @@ _COMPILER_SETTINGS = [
     if hasattr(jax.config, name)
 ]
 _compiler_settings = operator.attrgetter(*_COMPILER_SETTINGS)
+_UNPLACED = (np.ndarray, jax.core.Tracer, jax.core.AbstractValue)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -127,7 +128,7 @@ def key_of(call: Call, options: Options, guaranteed_constants: Fingerprint | Non
 
 def placement(operand: Any) -> Any:
     """The sharding to which an operand is committed, or ``None``."""
-    if isinstance(operand, jax.core.Tracer | jax.core.AbstractValue):
+    if isinstance(operand, _UNPLACED):
         return None
     return getattr(operand, "sharding", None) if getattr(operand, "committed", True) else None
 

@@ -13,32 +13,52 @@ from typing import Any
 
 import jax
 import jax.core
-import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Var
 
 from jax_clusterjit import _compat
+from jax_clusterjit._cache.copies import ProgramCopy
 from jax_clusterjit._cache.key import key_of, placement
 from jax_clusterjit._cache.store import STORE, Entry, User
 from jax_clusterjit._compat import Call, Outcome
 from jax_clusterjit._ir import contains
-from jax_clusterjit._ir.bodies import bodies, with_bodies
 from jax_clusterjit._ir.context import is_plain_array
-from jax_clusterjit._ir.fingerprint import is_keyed_by_content
 from jax_clusterjit._options import Options
 from jax_clusterjit._passes import pipeline, scatter
 
-# Hashing or copying a larger array would show in the time of a first call.
+# Hashing and copying a larger array would show in the time of a first call.
 _LARGE_BYTES = 1 << 20
 
-# XLA does not report what an executable takes on every platform. These are typical of the CPU.
-_BYTES_PER_PROGRAM = 128 << 10
-_BYTES_PER_EQUATION = 8 << 10
+
+class Shortcuts:
+    """Does for the calls that C++ cannot repeat what it does for the others: it keeps them from the store.
+
+    They are those with effects, and those under a transformation.
+    """
+
+    def __init__(self) -> None:
+        # JAX gives all calls of one kind the same ``traced``. It is kept, so that its id is not reused.
+        self._known: dict[Hashable, tuple[Any, Any]] = {}
+
+    def run(self, call: Call) -> Outcome | None:
+        if not (self._known and (known := self._known.get(self._kind(call)))):
+            return None
+        return Call(call.jitted, known[1], call.operands, call.args, call.kwargs).run()
+
+    def add(self, call: Call, cached: Call) -> None:
+        self._known[self._kind(call)] = call.traced, cached.traced
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    @staticmethod
+    def _kind(call: Call) -> Hashable:
+        return id(call.traced), _compat.transformations(), *map(placement, call.operands)
 
 
-def run(call: Call, options: Options, users: Sequence[User]) -> Outcome:
+def run(call: Call, options: Options, users: Sequence[User], shortcuts: Shortcuts | None = None) -> Outcome:
     """Runs a call on XLA, with the executable of any equal call."""
     is_eager = _compat.is_eager()
-    if not is_eager and _compat.is_staging():
+    if not is_eager and _compat.is_recording():
         return _run_uncached(call, options)
     params = [value for name, value in call.traced.params.items() if name != "jaxpr"]
     placements = tuple(map(placement, call.operands))
@@ -49,12 +69,16 @@ def run(call: Call, options: Options, users: Sequence[User]) -> Outcome:
         entry = _look_up(call, options, link, is_eager)
     if entry is None:
         return _run_uncached(call, options)
+    cached = _compat.with_leading_operands(call, entry.value.jaxpr, link.arrays)
     try:
-        outcome = _compat.with_leading_operands(call, entry.value.jaxpr, link.arrays).run()
+        outcome = cached.run()
     except Exception:
         if not entry.users:  # It may not compile, and the next error should name its own lines.
             STORE.remove(lambda other: other is entry)
         raise
+    if shortcuts and outcome[1] is None and not cached.traced.consts:
+        shortcuts.add(call, cached)
+        users = [*users, shortcuts]
     STORE.lend(entry, users)
     return _compat.remember_leading_operands(outcome, link.arrays)
 
@@ -65,7 +89,7 @@ def stage(call: Call, options: Options) -> Call:
         return call.with_jaxpr(pipeline.defer(call.jaxpr, options.scatter))
     copies = _copies(call.jaxpr, options.scatter, options.session_id)
     if (program := copies.latest()) is None:
-        program = copies.staged = _Program(call.jaxpr, options)
+        program = copies.staged = ProgramCopy(call.jaxpr, options)
         copies.latest = weakref.ref(program)
     return call.with_jaxpr(program.jaxpr)
 
@@ -91,10 +115,10 @@ def _link(jaxpr: ClosedJaxpr, *kind: Hashable) -> _Link:
 
 @dataclasses.dataclass
 class _Copies:
-    """The last `_Program` made from a jaxpr. One that was staged is kept here until an entry takes it."""
+    """The last `ProgramCopy` made from a jaxpr. One that was staged is kept here until an entry takes it."""
 
-    latest: Callable[[], _Program | None] = lambda: None
-    staged: _Program | None = None
+    latest: Callable[[], ProgramCopy | None] = lambda: None
+    staged: ProgramCopy | None = None
 
 
 @_compat.weakref_lru_cache
@@ -114,8 +138,8 @@ def _look_up(call: Call, options: Options, link: _Link, is_eager: bool) -> Entry
         link.is_private = True
         return None
 
-    def build() -> tuple[_Program, int]:
-        program = staged or _Program(call.jaxpr, options)
+    def build() -> tuple[ProgramCopy, int]:
+        program = staged or ProgramCopy(call.jaxpr, options)
         copies.latest = weakref.ref(program)
         return program, program.size
 
@@ -143,59 +167,3 @@ def _as_operands(call: Call, constants: dict[Var, Any]) -> tuple[Call, list[jax.
     others = {var: x for var, x in zip(jaxpr.constvars, closed.consts, strict=True) if var not in constants}
     opened = _compat.build_jaxpr(closed, others, [*constants, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
     return _compat.with_leading_operands(call, opened, arrays), arrays
-
-
-class _Program:
-    """A jaxpr with its own copies of the arrays in it, since their owners may change or delete them."""
-
-    def __init__(self, original: ClosedJaxpr, options: Options) -> None:
-        self.size = _BYTES_PER_PROGRAM
-        copies: dict[Any, Any] = {}
-        with jax.transfer_guard("allow"), jax.core.eval_context():
-            self.source = self._copy(original, copies, always=True)
-        self.jaxpr = pipeline.defer(self.source, options.scatter)
-
-    def _copy(self, closed: ClosedJaxpr, copies: dict[Any, Any], always: bool = False) -> ClosedJaxpr:
-        jaxpr = closed.jaxpr
-        self.size += _BYTES_PER_EQUATION * len(jaxpr.eqns)
-        consts = {v: self._array(c, copies) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)}
-        eqns = [self._equation(eqn, copies) for eqn in jaxpr.eqns]
-        outvars = self._atoms(jaxpr.outvars, copies)
-        if always or consts or _differ(eqns, jaxpr.eqns) or _differ(outvars, jaxpr.outvars):
-            return _compat.build_jaxpr(closed, consts, jaxpr.invars, eqns, outvars)
-        return closed
-
-    def _equation(self, eqn: JaxprEqn, copies: dict[Any, Any]) -> JaxprEqn:
-        old = [body.jaxpr for body in bodies(eqn)]
-        for body in old:  # A body that occurs many times stays one object, which is lowered once.
-            if body not in copies:
-                copies[body] = self._copy(body, copies)
-        if _differ(new := [copies[body] for body in old], old):
-            eqn = with_bodies(eqn, new)
-        invars = self._atoms(eqn.invars, copies)
-        return eqn.replace(invars=invars) if _differ(invars, eqn.invars) else eqn
-
-    def _atoms(self, atoms: list[Any], copies: dict[Any, Any]) -> list[Any]:
-        return [
-            Literal(self._array(atom.val, copies), atom.aval)
-            if isinstance(atom, Literal) and isinstance(atom.val, np.ndarray)
-            else atom
-            for atom in atoms
-        ]
-
-    def _array(self, value: Any, copies: dict[Any, Any]) -> Any:
-        if not isinstance(value, np.ndarray | jax.Array):
-            return value
-        if id(value) not in copies:
-            self.size += value.nbytes
-            if isinstance(value, np.ndarray):
-                copies[id(value)] = value.copy()
-            elif is_keyed_by_content(value):
-                copies[id(value)] = jax.device_put(value, may_alias=False)
-            else:
-                copies[id(value)] = value
-        return copies[id(value)]
-
-
-def _differ(new: list[Any], old: list[Any]) -> bool:
-    return any(a is not b for a, b in zip(new, old, strict=True))

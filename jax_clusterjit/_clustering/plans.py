@@ -106,7 +106,7 @@ class _Executable:
             for group, packed in zip(groups, operands[len(plan.arrays) :], strict=True):
                 for index, position in enumerate(group):
                     scalar = jax.lax.index_in_dim(packed, index, keepdims=False)
-                    inputs[position] = _compat.weakly_typed(scalar, packed.dtype)
+                    inputs[position] = _compat.cast(scalar, packed.dtype, weak_type=True)
             return plan.trace(inputs)
 
         self._call = compile_function(cluster, keep_unused=True)

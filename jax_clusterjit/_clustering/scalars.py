@@ -61,7 +61,7 @@ class Scalar(jax.Array):
         with wide():
             if self.kind is bool:
                 return self.number != 0
-            return _compat.weakly_typed(self.number, dtype)
+            return _compat.cast(self.number, dtype, weak_type=True)
 
     def __bool__(self) -> bool:
         raise TypeError("The value of a scalar is not known while its loop is traced.")

@@ -16,11 +16,10 @@ from jax_clusterjit._compat.arrays import (
     KeyArray,
     SingleDeviceSharding,
     Tracer,
-    cast_like,
+    cast,
     check_argument,
     contents,
     default_device,
-    from_numpy,
     key_data,
     kind_of,
     overwrite,
@@ -29,7 +28,6 @@ from jax_clusterjit._compat.arrays import (
     to_device,
     token,
     type_of,
-    weakly_typed,
     with_weak_type,
     wrap_keys,
 )
@@ -107,22 +105,15 @@ from jax_clusterjit._compat.ordered_effects import (
     batch_jaxpr,
     batchers,
     checkpoint_splitters,
-    keep_in_scan,
     known_part,
     lanes_first,
     partial_evaluators,
     register_ordered_effect,
 )
 from jax_clusterjit._compat.private import JAX_VERSION
+from jax_clusterjit._compat.scan_hoisting import keep_in_scan
 from jax_clusterjit._compat.settings import (
-    Observer,
-    eagerly,
-    is_eager,
-    is_foreign_trace,
     is_inspected,
-    is_recording,
-    is_staging,
-    limit_equations,
     may_defer,
     neutral_tracing,
     register_cache,
@@ -145,4 +136,13 @@ from jax_clusterjit._compat.sources import (
     new_source_info,
     user_frame,
     with_current_line,
+)
+from jax_clusterjit._compat.traces import (
+    Observer,
+    eagerly,
+    is_eager,
+    is_foreign_trace,
+    is_recording,
+    limit_equations,
+    transformations,
 )

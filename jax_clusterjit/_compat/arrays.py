@@ -15,7 +15,6 @@ from jax_clusterjit._compat.private import (
     dispatch,
     dtypes,
     lax,
-    literals,
     mlir,
     prng,
     pxla,
@@ -39,24 +38,8 @@ def kind_of(operand: Any) -> Hashable:
     return type_of(operand), getattr(operand, "committed", False) and operand.sharding
 
 
-def from_numpy(data: Any, aval: Any, sharding: Any, committed: bool = True) -> Any:
-    """An array of this type on one device, or on none yet. Far quicker than ``jax.device_put``."""
-    if sharding is None:
-        return literals.TypedNdArray(data, aval)
-    return pxla.xc.batched_device_put(aval, sharding, [data], list(sharding._device_assignment), committed)
-
-
-def cast_like(value: Any, aval: Any) -> Any:
-    """``value`` with the dtype and the weak type of ``aval``."""
-    if not isinstance(aval, core.ShapedArray) or dtypes.issubdtype(aval.dtype, dtypes.extended):
-        return value
-    have = core.typeof(value)
-    is_alike = (have.dtype, have.weak_type) == (aval.dtype, aval.weak_type)
-    return value if is_alike else lax._convert_element_type(value, aval.dtype, aval.weak_type)
-
-
-def weakly_typed(value: Any, dtype: Any) -> Any:
-    return lax._convert_element_type(value, dtype, weak_type=True)
+def cast(value: Any, dtype: Any, *, weak_type: bool) -> Any:
+    return lax._convert_element_type(value, dtype, weak_type)
 
 
 def register_stand_in(kind: type, resolve: Callable[[Any], Any]) -> None:
@@ -76,7 +59,7 @@ def default_device() -> Any:
 
 
 def to_device(value: np.ndarray, aval: Any, sharding: Any, committed: bool) -> jax.Array:
-    """An array on one device with the type ``aval``, weak or not. It may share the memory of ``value``."""
+    """An array of type ``aval`` on one device, far quicker than by ``device_put``. It may share memory."""
     return _jax.batched_device_put(aval, sharding, [value], [sharding._device], committed, enable_x64=True)
 
 

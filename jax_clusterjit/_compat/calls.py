@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr
@@ -18,9 +18,12 @@ from jax_clusterjit._compat.private import (
 # From JAX 0.12 a large closed-over array is an argument of the executable, not a part of it.
 PASSES_LARGE_CONSTANTS = JAX_VERSION >= (0, 12)
 
+# The parameters of ``jit`` that have an entry for each input or output, with the entry that asks for nothing.
+_FOR_EACH_INPUT = {"in_shardings": pjit.UNSPECIFIED, "in_layouts": None, "donated_invars": False}
+_FOR_EACH_OUTPUT = {"out_shardings": pjit.UNSPECIFIED, "out_layouts": None}
 
-@dataclasses.dataclass(frozen=True)
-class Call:
+
+class Call(NamedTuple):
     """One call of a jitted function, traced but not yet lowered."""
 
     jitted: Any
@@ -42,7 +45,11 @@ class Call:
     def with_jaxpr(self, jaxpr: ClosedJaxpr) -> Call:
         """The same call of another jaxpr of the same type."""
         traced = self.traced._replace(params={**self.traced.params, "jaxpr": jaxpr})
-        return dataclasses.replace(self, traced=traced)
+        return self._replace(traced=traced)
+
+    def with_operands(self, operands: Sequence[Any]) -> Call:
+        """A call made `with_extras`, on these operands."""
+        return self._replace(operands=list(operands), args=tuple(operands))
 
     def run(self) -> Outcome:
         """Compiles and runs the call, or binds it if a transformation is under way."""
@@ -67,20 +74,22 @@ Outcome = tuple[Any, Any, bool]
 """A call's result, how C++ can repeat the call alone (or ``None``), and whether it should not yet."""
 
 
+def _refitted(call: Call, jaxpr: ClosedJaxpr) -> dict[str, Any]:
+    """The parameters of ``call`` for a jaxpr that may have more inputs in front and more outputs behind."""
+    old, params = call.jaxpr.jaxpr, dict(call.traced.params, jaxpr=jaxpr)
+    for name, neutral in _FOR_EACH_INPUT.items():
+        params[name] = (neutral,) * (len(jaxpr.jaxpr.invars) - len(old.invars)) + params[name]
+    for name, neutral in _FOR_EACH_OUTPUT.items():
+        params[name] += (neutral,) * (len(jaxpr.jaxpr.outvars) - len(old.outvars))
+    return params
+
+
 def with_leading_operands(call: Call, jaxpr: ClosedJaxpr, values: Sequence[Any]) -> Call:
     """``call`` of a jaxpr that takes ``values`` first, as it would take tracers that it closes over."""
     if not values:
         return call.with_jaxpr(jaxpr)
-    params, count = call.traced.params, len(values)
-    params = {
-        **params,
-        "jaxpr": jaxpr,
-        "in_shardings": (pjit.UNSPECIFIED,) * count + params["in_shardings"],
-        "in_layouts": (None,) * count + params["in_layouts"],
-        "donated_invars": (False,) * count + params["donated_invars"],
-    }
-    traced = call.traced._replace(consts=[*values, *call.traced.consts], params=params)
-    return dataclasses.replace(call, traced=traced, operands=[*values, *call.operands])
+    traced = call.traced._replace(consts=[*values, *call.traced.consts], params=_refitted(call, jaxpr))
+    return call._replace(traced=traced, operands=[*values, *call.operands])
 
 
 def remember_leading_operands(outcome: Outcome, values: Sequence[Any]) -> Outcome:
@@ -109,8 +118,7 @@ def side_call(call: Call, jaxpr: ClosedJaxpr, numbers: Sequence[int]) -> Call:
         "jaxpr": jaxpr,
         **{name: tuple(params[name][n] for n in numbers) for name in ("in_shardings", "in_layouts")},
         "donated_invars": (False,) * len(numbers),
-        "out_shardings": (pjit.UNSPECIFIED,) * count,
-        "out_layouts": (None,) * count,
+        **{name: (neutral,) * count for name, neutral in _FOR_EACH_OUTPUT.items()},
     }
     traced = call.traced._replace(
         params=params,
@@ -118,7 +126,7 @@ def side_call(call: Call, jaxpr: ClosedJaxpr, numbers: Sequence[int]) -> Call:
         out_tree=jax.tree.structure([0] * count),
         arg_names=("",) * len(numbers),
     )
-    return dataclasses.replace(call, traced=traced, operands=[call.operands[n] for n in numbers])
+    return call._replace(traced=traced, operands=[call.operands[n] for n in numbers])
 
 
 def with_extras(call: Call, jaxpr: ClosedJaxpr) -> Call:
@@ -126,17 +134,10 @@ def with_extras(call: Call, jaxpr: ClosedJaxpr) -> Call:
 
     The result becomes the flat list of the outputs.
     """
-    traced, unspecified = call.traced, pjit.UNSPECIFIED
-    leading = len(jaxpr.in_avals) - len(call.jaxpr.in_avals)
-    added = len(jaxpr.out_avals) - len(call.jaxpr.out_avals)
-    params = dict(traced.params, jaxpr=jaxpr)
-    for name, neutral in (("in_shardings", unspecified), ("in_layouts", None), ("donated_invars", False)):
-        params[name] = (*[neutral] * leading, *params[name])
-    for name, neutral in (("out_shardings", unspecified), ("out_layouts", None)):
-        params[name] = (*params[name], *[neutral] * added)
+    traced, leading = call.traced, len(jaxpr.in_avals) - len(call.jaxpr.in_avals)
     traced = traced._replace(
         consts=[],
-        params=params,
+        params=_refitted(call, jaxpr),
         in_avals=tuple(jaxpr.in_avals),
         in_tree=jax.tree.structure(((0,) * len(jaxpr.in_avals), {})),
         out_tree=jax.tree.structure([0] * len(jaxpr.out_avals)),

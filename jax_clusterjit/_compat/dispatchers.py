@@ -11,7 +11,6 @@ from typing import Any
 from jax_clusterjit._compat.calls import Outcome
 from jax_clusterjit._compat.private import (
     _jax,
-    config,
     dispatch_registry,
     pjit,
     pxla,
@@ -28,20 +27,11 @@ def dispatcher(jitted: Any, on_miss: Callable[..., Outcome], variant: Hashable) 
     Dispatchers of one function, with equal options and an equal ``variant``, share what they learn.
     """
     fun, info = jitted._fun, jitted._jit_info
-
-    @traceback_util.api_boundary
-    def cache_miss(*args: Any, **kwargs: Any) -> Outcome:
-        if config.no_tracing.value:
-            raise RuntimeError(
-                f"re-tracing function {info.fun_sourceinfo} for `jit`, but 'no_tracing' is set"
-            )
-        return on_miss(*args, **kwargs)
-
     key = (variant, *info._replace(fun_signature=None))
     dispatch: Any = _jax.pjit(
         util.fun_name(fun),
         fun,
-        cache_miss,
+        traceback_util.api_boundary(on_miss),
         info.static_argnums,
         info.static_argnames,
         key,

@@ -14,7 +14,6 @@ from jax._src import (
     dtypes,
     effects,
     literals,
-    mesh,
     pjit,
     sharding_impls,
     source_info_util,

@@ -1,4 +1,4 @@
-"""JAX's state in this thread: its settings, and the transformation that is under way."""
+"""JAX's settings in this thread, and the caches that are keyed by them."""
 
 from __future__ import annotations
 
@@ -8,30 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
 
 from jax_clusterjit._compat.private import (
     JAX_VERSION,
     config,
     core,
-    mesh,
     mesh_lib,
-    pe,
-    source_info_util,
     util,
 )
 
-is_eager = core.trace_state_clean
 weakref_lru_cache: Any = util.weakref_lru_cache
 register_cache = util.register_cache
 trace_context = config.trace_context
 trace_context_names = config.trace_context_names
-_trace_context = config.trace_context
 _current_trace = core.trace_state_strong_ref
 _debug_nans, _debug_infs, _default_prng = config.debug_nans, config.debug_infs, config.default_prng_impl
 _SETTINGS = [
     setting
-    for module in (config, core, mesh)
+    for module in (config, core, mesh_lib)
     for setting in vars(module).values()
     if isinstance(setting, config.config_ext.Config)
 ]
@@ -39,7 +33,7 @@ _SETTINGS = [
 
 def settings_key() -> tuple[Any, ...]:
     """All of JAX's state, in this thread, that can change what an operation does."""
-    return _trace_context(), _current_trace.value, _debug_nans.value, _debug_infs.value, _default_prng.value
+    return trace_context(), _current_trace.value, _debug_nans.value, _debug_infs.value, _default_prng.value
 
 
 def save_settings() -> list[Any]:
@@ -78,32 +72,6 @@ def may_defer() -> bool:
         and not any(check.value for check in checks)
         and all(check.value == "ignore" for check in error_checks)
     )
-
-
-def is_staging() -> bool:
-    """Whether operations are being recorded for later, and not just transformed on their way to run."""
-    trace = core.trace_ctx.trace
-    while not isinstance(trace, core.EvalTrace | pe.DynamicJaxprTrace | None):
-        trace = getattr(trace, "parent_trace", None)
-    return not isinstance(trace, core.EvalTrace)
-
-
-def is_foreign_trace() -> bool:
-    """Whether a transformation from outside JAX's core, such as ``jet``, is under way."""
-    trace = core.trace_ctx.trace
-    while trace is not None and not isinstance(trace, core.EvalTrace):
-        if not type(trace).__module__.startswith("jax._src."):
-            return True
-        trace = None if isinstance(trace, pe.DynamicJaxprTrace) else getattr(trace, "parent_trace", None)
-    return False
-
-
-def is_recording() -> bool:
-    """Whether what is bound now goes into a jaxpr, whatever transformations lie in between."""
-    trace = core.trace_ctx.trace
-    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace | pe.JaxprTrace):
-        trace = getattr(trace, "parent_trace", None)
-    return trace is not None
 
 
 def is_inspected() -> bool:
@@ -161,45 +129,3 @@ def neutral_tracing(avals: Sequence[Any]) -> Iterator[None]:
 
 
 _X64_DTYPES = {"int64", "uint64", "float64", "complex128"}
-
-
-def eagerly(function: Callable[..., Any], *args: Any) -> Any:
-    """``function(*args)``, outside whatever transformation is under way."""
-    with core.eval_context():
-        return function(*args)
-
-
-def limit_equations(limit: int) -> None:
-    """Makes the jaxpr that is being traced raise ``OverflowError`` when it has this many equations."""
-
-    class Bounded(list[Any]):
-        def append(self, equation: Any) -> None:
-            if len(self) >= limit:
-                raise OverflowError
-            super().append(equation)
-
-    frame = _current_trace.value.frame
-    frame.tracing_eqns = Bounded(frame.tracing_eqns)
-
-
-class Observer(core.EvalTrace):
-    """Within `watching`, JAX runs eagerly and tells ``observe`` of each primitive, operands and results."""
-
-    def __init__(self, observe: Callable[[JaxprEqn, Sequence[Any], Sequence[Any]], None]) -> None:
-        super().__init__()
-        self._observe = observe
-
-    def watching(self) -> Any:
-        return core.set_current_trace(self)
-
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        with core.set_current_trace(core.eval_trace):
-            avals = list(map(core.typeof, args))
-            result = primitive.bind_with_trace(core.eval_trace, args, avals, dict(params))
-            results = result if primitive.multiple_results else [result]
-            invars, outvars = ([core.Var(core.typeof(x)) for x in xs] for xs in (args, results))
-            eqn = core.new_jaxpr_eqn(
-                invars, outvars, primitive, params, core.no_effects, source_info_util.current()
-            )
-            self._observe(eqn, args, results)
-        return result

@@ -9,7 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_clusterjit._compat import SingleDeviceSharding, evaluate_dimension, from_numpy, symbols_in
+from jax_clusterjit._compat import (
+    SingleDeviceSharding,
+    default_device,
+    evaluate_dimension,
+    symbols_in,
+    to_device,
+)
 from jax_clusterjit._dynamic.tracing import SymbolicTrace
 
 
@@ -58,7 +64,10 @@ class Plan:
         for number, aval, region, sharding in self._inputs:
             array = np.zeros(aval.shape, aval.dtype)
             array[region] = np.asarray(operands[number])
-            padded[number] = from_numpy(array, aval, sharding) if sharding or aval.weak_type else array
+            if sharding or aval.weak_type:
+                place = sharding or SingleDeviceSharding(default_device())
+                array = to_device(array, aval, place, committed=sharding is not None)
+            padded[number] = array
         return [*self._sizes, *padded]
 
     def run(self, operands: Sequence[Any]) -> Any:
@@ -66,7 +75,7 @@ class Plan:
         for number, aval, region in self._outputs:
             result = results[number]
             if type(sharding := result.sharding) is SingleDeviceSharding:
-                results[number] = from_numpy(np.asarray(result)[region], aval, sharding, result.committed)
+                results[number] = to_device(np.asarray(result)[region], aval, sharding, result.committed)
             else:  # The function itself spread it over a mesh.
                 results[number] = result[region]
         for number in self._consumed:

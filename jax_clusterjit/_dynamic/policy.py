@@ -4,13 +4,15 @@ import collections
 import math
 from typing import Any
 
-from jax_clusterjit._compat import evaluate_dimension
+from jax_clusterjit._compat import evaluate_dimension, symbols_in
 from jax_clusterjit._ir.bodies import bodies
 
 # Rough seconds on a CPU.
 _PER_ELEMENT = 0.5e-9
 _PER_MULTIPLY_ADD = _PER_ELEMENT / 32
 _PER_PADDED_CALL = 80e-6
+# Masks add to the work, and keep XLA from some of its rewrites.
+_MASKING = 1.25
 _PER_COMPILE, _PER_COMPILED_EQUATION = 20e-3, 2e-3
 
 # Padding that costs less than this is not worth another executable.
@@ -26,16 +28,16 @@ class Cost:
         self._terms: dict[tuple[Any, ...], float] = collections.defaultdict(float)
         self._equations = 0
         self._add(jaxpr, ())
+        shapes = [getattr(aval, "shape", ()) for aval in (*jaxpr.in_avals, *jaxpr.out_avals)]
+        self._copied = [shape for shape in shapes if any(map(symbols_in, shape))]
 
     def __call__(self, sizes: dict[str, int]) -> float:
-        return sum(
-            weight * math.prod([evaluate_dimension(dimension, sizes) for dimension in dimensions])
-            for dimensions, weight in self._terms.items()
-        )
+        return sum(weight * _product(dimensions, sizes) for dimensions, weight in self._terms.items())
 
     def padded_calls(self, sizes: dict[str, int], capacities: dict[str, int]) -> int:
         """After so many calls, padding has cost as much as an executable for the exact sizes would."""
-        waste = _PER_PADDED_CALL + max(0.0, self(capacities) - self(sizes))
+        copied = sum(_product(shape, capacities) for shape in self._copied)
+        waste = _PER_PADDED_CALL + _PER_ELEMENT * copied + max(0.0, _MASKING * self(capacities) - self(sizes))
         return max(_MIN_PADDED_CALLS, int((_PER_COMPILE + _PER_COMPILED_EQUATION * self._equations) / waste))
 
     def _add(self, jaxpr: Any, steps: tuple[Any, ...]) -> None:
@@ -60,6 +62,10 @@ class Cost:
     def _add_term(self, dimensions: tuple[Any, ...], weight: float) -> None:
         fixed = math.prod(size for size in dimensions if isinstance(size, int))
         self._terms[tuple(size for size in dimensions if not isinstance(size, int))] += weight * fixed
+
+
+def _product(dimensions: tuple[Any, ...], sizes: dict[str, int]) -> int:
+    return math.prod([evaluate_dimension(dimension, sizes) for dimension in dimensions])
 
 
 def buckets(sizes: dict[str, int], cost: Cost) -> dict[str, int]:

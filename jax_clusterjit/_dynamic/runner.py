@@ -15,8 +15,9 @@ import jax.core
 import numpy as np
 
 from jax_clusterjit import _compat
+from jax_clusterjit._cache import GuaranteedConstants, User
 from jax_clusterjit._cache.key import placement
-from jax_clusterjit._compat import symbols_in, type_of
+from jax_clusterjit._compat import Outcome, symbols_in, type_of
 from jax_clusterjit._dynamic.plan import Plan, at_sizes, is_padded
 from jax_clusterjit._dynamic.specs import Match, Specs
 from jax_clusterjit._dynamic.tracing import Fallback, SymbolicTrace, whole_function
@@ -36,7 +37,7 @@ class Program(Protocol):
     def dispatcher(self) -> Any: ...
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def cache_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def clear(self, dispatcher: Any) -> None: ...
+    def clear(self) -> None: ...
 
 
 class DynamicShapes:
@@ -46,11 +47,12 @@ class DynamicShapes:
         self,
         jitted: Any,
         options: Options,
-        constant_operands: Callable[[tuple[Any, ...], dict[str, Any]], Sequence[int]],
+        constants: GuaranteedConstants | None,
+        dispatch: User,
         compile_function: Callable[[Callable[..., Any], Options], Program],
     ) -> None:
         self._jitted, self._options = jitted, options
-        self._constant_operands, self._compile = constant_operands, compile_function
+        self._constants, self._dispatch, self._compile = constants, dispatch, compile_function
         self._specs = Specs(jitted, options.dynamic_shapes)
         self._lock = threading.RLock()
         # Each of these gives a list that starts empty, and that the caller fills.
@@ -58,17 +60,19 @@ class DynamicShapes:
         self._traces = functools.lru_cache(_MAX_SIGNATURES)(lambda *key: [])
         self._compilers: weakref.WeakSet[Program] = weakref.WeakSet()
 
-    def next_plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan | None, list[Any]]:
-        """Counts a call, and gives its plan and operands. Without a plan it runs on its exact shapes."""
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome | None:
+        """Runs a call padded, unless it should run on its exact shapes."""
         if not _compat.is_eager():  # The transformation needs the exact shapes.
             self._specs.match(args, kwargs)
-            return None, []
+            return None
         plan, operands = self.plan(args, kwargs)
         # A NaN in the padding, or a copy to the host, would be reported as the user's.
         if isinstance(plan, Fallback) or plan.calls_left <= 0 or _compat.is_inspected():
-            return None, []
+            return None
         plan.calls_left -= 1
-        return plan, operands
+        if plan.calls_left <= 0:  # C++ has noted that such calls need Python. From now on they do not.
+            self._dispatch.forget()
+        return plan.run(operands), None, False
 
     def plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan | Fallback, list[Any]]:
         """How to run calls of this kind, and the operands of this one."""
@@ -84,10 +88,10 @@ class DynamicShapes:
                 logging.getLogger("jax_clusterjit").warning("dynamic_shapes cannot pad %s at %s: %s", *plan)
         return known[0], operands
 
-    def _clear_cache(self) -> None:
+    def forget(self) -> None:
         with self._lock:
             for compiler in self._compilers:
-                compiler.clear(compiler.dispatcher())
+                compiler.clear()
             self._plans.cache_clear()
             self._traces.cache_clear()
 
@@ -97,7 +101,7 @@ class DynamicShapes:
         match = self._specs.match(args, kwargs)
         types, placements = list(map(type_of, operands)), list(map(placement, operands))
         shapes = self._operand_shapes(args, kwargs, match, types)
-        constants = self._constant_operands(args, kwargs)
+        constants = self._constants.operand_numbers(args, kwargs) if self._constants else []
         # The size of a guaranteed constant rarely changes either, and work on it must not be masked.
         names = {name for number in constants for size in shapes[number] for name in symbols_in(size)}
         pinned = {name: match.sizes[name] for name in sorted(names)}

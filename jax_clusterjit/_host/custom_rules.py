@@ -38,7 +38,7 @@ def equation_may_transfer(eqn: JaxprEqn) -> bool:
     )
 
 
-@_compat.weakref_lru_cache
+@_compat.weakref_lru_cache(trace_context_in_key=False)
 def _has_rule_that_transfers(jaxpr: Jaxpr) -> bool:
     return any(map(equation_may_transfer, jaxpr.eqns))
 

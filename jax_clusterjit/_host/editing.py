@@ -10,8 +10,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_clusterjit import _compat
 from jax_clusterjit._host.custom_rules import equation_may_transfer
-from jax_clusterjit._host.evaluator import Evaluator, Values, bind, map_devices
+from jax_clusterjit._host.evaluator import Evaluator, Values, map_devices
 from jax_clusterjit._ir.bodies import bodies
+from jax_clusterjit._ir.retracing import bind
 
 
 class _Editor(Evaluator[None]):

@@ -1,7 +1,4 @@
-"""Traces a jaxpr again with a state that passes through each of its transfers, in program order.
-
-The rewrite driver keeps the type of every equation, so it cannot add a carry to a loop. This can.
-"""
+"""Traces a jaxpr again with a state that passes through each of its transfers, in program order."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -9,13 +6,14 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_clusterjit import _compat
 from jax_clusterjit._host.callback import EFFECT
 from jax_clusterjit._host.primitives import TRANSFERS
 from jax_clusterjit._ir import source_line
 from jax_clusterjit._ir.bodies import CALLS, bodies
+from jax_clusterjit._ir.retracing import bind, retrace
 
 State = TypeVar("State")
 Values = Sequence[Any]
@@ -43,17 +41,13 @@ class Evaluator(Generic[State]):
         return state
 
     def run(self, closed: ClosedJaxpr, state: State, args: Values) -> tuple[State, Values]:
-        jaxpr = closed.jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+        def apply(eqn: JaxprEqn, operands: Values) -> Values:
+            nonlocal state
+            state, results = self.equation(eqn, state, operands)
+            return results
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-
-        for eqn in jaxpr.eqns:
-            with _compat.in_place_of(eqn):
-                state, results = self.equation(eqn, state, read(eqn.invars))
-            values.update(zip(eqn.outvars, results, strict=True))
-        return state, read(jaxpr.outvars)
+        results = retrace(closed, args, apply)
+        return state, results
 
     def equation(self, eqn: JaxprEqn, state: State, args: Values) -> tuple[State, Values]:
         if not self.enters(eqn):
@@ -122,11 +116,6 @@ class Evaluator(Generic[State]):
 
     def while_predicate(self, goes_on: Any) -> Any:
         return goes_on
-
-
-def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
-    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def map_devices(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jax_clusterjit import _compat
+from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement, contains, rewrite
-from jax_clusterjit._ir.bodies import Body, bodies, with_bodies
+from jax_clusterjit._ir.bodies import LOOPS, Body, bodies, with_bodies
 from jax_clusterjit._ir.context import MAX_FOLDED_ELEMENTS, is_plain_array
 from jax_clusterjit._passes import scatter
 from jax_clusterjit._passes.dead_code import eliminate_dead_code
@@ -23,6 +24,10 @@ _FREE = {"broadcast_in_dim", "copy", "reshape", "squeeze", "stop_gradient"}
 # A loop or a branch may never run its body. These could then fail or hang where the program does not.
 _UNSAFE_TO_SPECULATE = frozenset({"while", "pure_callback", "ffi_call"})
 _NOT_REPEATABLE = frozenset({"rng_uniform"})
+
+_ONE_PASS = _numpy.Trait.ELEMENTWISE | _numpy.Trait.MOVES | _numpy.Trait.UPDATES
+# About ten microseconds.
+_TRIVIAL_WORK = 20_000
 
 
 class Split(NamedTuple):
@@ -51,6 +56,25 @@ def hoist(jaxpr: ClosedJaxpr, fixed_inputs: Collection[int], scatter_mode: str) 
 
     split = _split(rewrite(jaxpr, inline, enter=enter), fixed_inputs, _NOT_REPEATABLE)
     return split._replace(rest=rewrite(split.rest, solve_in_place, enter=enter))
+
+
+def is_trivial(jaxpr: ClosedJaxpr) -> bool:
+    """Whether running ``jaxpr`` takes less time than it would to look up its results."""
+    return _work(jaxpr) <= _TRIVIAL_WORK
+
+
+def _work(jaxpr: ClosedJaxpr) -> float:
+    """In passes over one element. No operation on a matrix takes more steps than its product does."""
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        size = max((getattr(atom.aval, "size", 0) for atom in (*eqn.invars, *eqn.outvars)), default=0)
+        if (inner := bodies(eqn)) and eqn.primitive.name not in LOOPS:
+            total += sum(_work(body.jaxpr) for body in inner)
+        elif _numpy.has_rule(eqn):
+            total += size if _numpy.has(eqn, _ONE_PASS) else size**1.5
+        else:
+            return math.inf
+    return total
 
 
 def index_inputs(jaxpr: ClosedJaxpr) -> list[int]:

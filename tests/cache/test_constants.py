@@ -13,6 +13,8 @@ import jax_clusterjit as cj
 from jax_clusterjit._ir import contains
 from tests.dynamic.oracle import array, assert_same
 
+pytestmark = pytest.mark.usefixtures("always_hoist")
+
 
 def matrix(seed):
     return array("4, 4", {}, seed) + 4 * np.eye(4, dtype=np.float32)
@@ -145,6 +147,15 @@ def test_a_nan_that_is_only_stored_is_no_error():
     f = cj.jit(lambda w, x: jnp.where(x > 0, jnp.log(w), x), guaranteed_const_argnums=0)
     with jax.debug_nans(True):
         assert f(-1.0, -2.0) == -2
+
+
+def test_trivial_work_is_repeated_in_place_of_a_look_up(monkeypatch):
+    monkeypatch.undo()
+    f = cj.jit(lambda a, x: solve(a, x), guaranteed_const_argnums=0)
+    for size, entries in ((4, 1), (64, 4)):  # The larger has an early part, its results and the rest.
+        a, x = np.eye(size, dtype=np.float32), np.ones(size, np.float32)
+        assert [f(scale * a, x)[0] for scale in (2, 2)] == [0.25] * 2
+        assert cj.cache_info().entries == entries
 
 
 def test_broadcasts_are_not_stored():

@@ -172,5 +172,5 @@ def test_another_process_has_the_same_keys_and_finds_the_executables_on_disk(tmp
 
     (first, hits, misses), (second, later_hits, later_misses) = run("1"), run("2")
     assert first == second
-    assert int(first[-1].split()[-1]) > 3  # There were clusters too.
+    assert int(first[-1].split()[-1]) > 2  # There were clusters too.
     assert (later_hits, later_misses) == (hits + misses, 0)

@@ -137,6 +137,15 @@ def test_the_least_recently_used_is_evicted_and_freed(compiles):
     assert g(X)[0] == 3 and len(compiles) == 4
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap])
+def test_a_call_that_stays_in_python_neither_counts_nor_keeps_its_executable(transform, compiles):
+    f = transform(cj.jit(lambda x: (jax.debug.callback(id, x), x + 1)[1]))
+    assert [f(X)[0] for _ in range(3)] == [2] * 3 and cj.cache_info()[:2] == (0, 1)
+    count = len(compiles)
+    cj.clear_cache()
+    assert f(X)[0] == 2 and len(compiles) > count
+
+
 def test_a_function_in_constant_use_is_never_evicted(compiles):
     cj.set_cache_size(4)
     hot = cj.jit(jnp.negative)

@@ -52,6 +52,24 @@ def test_a_size_in_constant_use_gets_its_own_executable(compiles):
     np.testing.assert_allclose(result, center(x), atol=1e-5)
 
 
+def test_a_large_stencil_keeps_its_rewrites_and_soon_settles(compiles):
+    f = cj.jit(lambda u: u.at[1:-1, 1:-1].set(u[2:, 1:-1] + u[:-2, 1:-1]), dynamic_shapes=["n, m"])
+    u = np.ones((1000, 1000), np.float32)
+    plan, operands = f._compiler._dynamic.plan((u,), {})
+    padded = plan._compiler.stage(tuple(plan._pad(operands)), {}).as_traced().lower()
+    assert "stablehlo.scatter" not in padded.as_text()
+    assert {float(f(u)[-2, -2]) for _ in range(40)} == {2} and compiles.count("jit(<lambda>)") == 2
+
+
+def test_no_tracing_allows_the_sizes_of_a_known_bucket():
+    f = cj.jit(center, dynamic_shapes=["n, _"])
+    f(rows(5))
+    with jax.no_tracing():
+        assert f(rows(6)).shape == (6, 3)
+        with pytest.raises(RuntimeError, match="no_tracing"):
+            f(rows(100))
+
+
 @dataclasses.dataclass(frozen=True)
 class Shape:
     sizes: tuple

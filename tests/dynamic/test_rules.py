@@ -84,6 +84,8 @@ ONE_AXIS = {
         x.at[:-1].add(x[1:]),
         x.at[::2].set(0.0),
         x.at[2:-2, 1].max(0.5),
+        x.at[1:-1, 1:].set(x[2:, :2]).at[1, 2].mul(3.0).at[1:-2:2].add(1.0),
+        jnp.zeros((70, 3)).at[2 : x.shape[0] + 2].set(x),
     ),
     "columns": lambda x: (x.at[:, 1].set(x[:, 0]), x.at[1:, np.array([0, 2])].add(1.0)),
     "concatenate": lambda x: (

@@ -240,7 +240,7 @@ def test_other_ways_to_call(host):
     ids=lambda options: next(iter(options)),
 )
 @pytest.mark.parametrize("steps", [0, 2])
-def test_with_the_other_features(host, options, steps):
+def test_with_the_other_features(host, options, steps, always_hoist):
     def program(weight, x):
         report("weight", 2 * weight)
         if steps:

@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import SymbolicDim, evaluate_dimension
+from jax_clusterjit._ir import Context
+from jax_clusterjit._ir.retracing import bind, retrace
 from jax_clusterjit._passes.padding.softmax import Softmaxes
 
 RULES: dict[str, Callable[..., Any]] = {}
@@ -68,6 +71,7 @@ class Op(Extents):
     """One equation with a dynamic dimension."""
 
     eqn: JaxprEqn
+    context: Context
 
     @property
     def params(self) -> dict[str, Any]:
@@ -113,31 +117,38 @@ class Op(Extents):
 
 def evaluate(closed: ClosedJaxpr, extents: Extents, operands: Sequence[Any]) -> list[Any]:
     """Traces ``closed`` on padded operands, or raises `NoRule`."""
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
+    context = Context(closed)
 
-    def read(atom: Any) -> Any:
-        return _compat.cast_like(atom.val if isinstance(atom, Literal) else values[atom], atom.aval)
+    def apply(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        operands = list(map(_with_type_of, eqn.invars, operands))
+        if any(True for _ in _dimensions_of(eqn)):
+            op = Op(extents.capacities, extents.sizes, eqn, context, softmaxes=extents.softmaxes)
+            results = _apply_rule(op, operands)
+        else:
+            results = bind(eqn, *operands)
+        extents.softmaxes.observe(eqn, operands, results)
+        return results
 
-    for eqn in jaxpr.eqns:
-        with _compat.in_place_of(eqn):
-            inputs = [read(atom) for atom in eqn.invars]
-            results = _apply(eqn, extents, inputs)
-        extents.softmaxes.observe(eqn, inputs, results)
-        values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    return list(map(_with_type_of, closed.jaxpr.outvars, retrace(closed, operands, apply)))
 
 
-def _apply(eqn: JaxprEqn, extents: Extents, operands: list[Any]) -> Any:
-    primitive = eqn.primitive
-    if not any(True for _ in _dimensions_of(eqn)):
-        return primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
-    op = Op(extents.capacities, extents.sizes, eqn, softmaxes=extents.softmaxes)
+def _apply_rule(op: Op, operands: list[Any]) -> Sequence[Any]:
+    primitive = op.eqn.primitive
     op.require(primitive.name in RULES, "it has no rule for padded arrays")
     try:
-        return RULES[primitive.name](op, *operands)
+        results = RULES[primitive.name](op, *operands)
     except (TypeError, ValueError, NotImplementedError) as error:  # Such as a mask on an exotic dtype.
-        raise NoRule(eqn, f"its rule for padded arrays does not apply: {error}") from error
+        raise NoRule(op.eqn, f"its rule for padded arrays does not apply: {error}") from error
+    return results if primitive.multiple_results else [results]
+
+
+def _with_type_of(atom: Any, value: Any) -> Any:
+    """A rule need not keep a weak type, or the dtype of a size."""
+    wanted, given = atom.aval, jax.typeof(value)
+    if not isinstance(wanted, jax.core.ShapedArray) or not isinstance(wanted.dtype, np.dtype):
+        return value
+    is_alike = (given.dtype, given.weak_type) == (wanted.dtype, wanted.weak_type)
+    return value if is_alike else _compat.cast(value, wanted.dtype, weak_type=wanted.weak_type)
 
 
 class Dimension(NamedTuple):

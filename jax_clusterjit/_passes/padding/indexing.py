@@ -42,7 +42,7 @@ def _gather(op: Op, x: Any, indices: Any) -> Any:
 def _scatter(op: Op, x: Any, indices: Any, updates: Any) -> Any:
     """Updates that are padding, or that miss the real array, are sent to -1 and dropped."""
     numbers, (_, indices_shape, updates_shape) = op.params["dimension_numbers"], op.shapes
-    axes = numbers.scatter_dims_to_operand_dims
+    name, axes = op.eqn.primitive.name, numbers.scatter_dims_to_operand_dims
     absent = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     update_axes = dict(
         zip((a for a in range(x.ndim) if a not in absent), numbers.update_window_dims, strict=True)
@@ -53,10 +53,19 @@ def _scatter(op: Op, x: Any, indices: Any, updates: Any) -> Any:
     op.require(bool(axes) or is_real is None, "it has no index by which to drop the padding")
     partial = _partial_axes(op, window)
     is_single = all(indices_shape[axis] == 1 for axis in range(indices.ndim - 1))
-    if partial and not is_single:
-        op.require(op.eqn.primitive.name == "scatter-add", "it writes several windows of dynamic size")
+    starts = _fixed_starts(op, window, axes) if is_single else None
+    if starts and name == "scatter":
+        if (
+            is_new := op.is_real(updates.shape, updates_shape, [update_axes[a] for a in partial])
+        ) is not None:
+            old = lax.slice(x, starts, np.add(starts, op.capacity(window)).tolist())
+            updates = lax.select(is_new, updates, old.reshape(updates.shape))
+    elif partial and (not is_single or (starts and name == "scatter-add")):
+        op.require(name == "scatter-add", "it writes several windows of dynamic size")
         nothing = -np.zeros((), x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else 0
         updates = op.mask(updates, updates_shape, [update_axes[axis] for axis in partial], nothing)
+    if starts and (not partial or name in ("scatter", "scatter-add")):
+        return op.bind(x, indices, updates)  # In this form the scatter rules know it.
 
     indices, nearest = _nearest(op, indices, window, axes)
     indices = nearest if op.params["mode"] == _Mode.CLIP else jnp.where(indices == nearest, indices, -1)
@@ -69,6 +78,17 @@ def _scatter(op: Op, x: Any, indices: Any, updates: Any) -> Any:
         is_written = lax.broadcasted_iota(indices.dtype, x.shape, axis) < start + op.size(window[axis])
         result = lax.select(is_written, result, x)
     return result
+
+
+def _fixed_starts(op: Op, window: Sequence[Any], axes: Sequence[int]) -> list[int] | None:
+    """Where the one window of a scatter starts, if that is a constant and the window fits at every size."""
+    if (index := op.context.constant(op.eqn.invars[1])) is None:
+        return None
+    given = dict(zip(axes, index.ravel().tolist(), strict=True))
+    starts = [given.get(axis, 0) for axis in range(len(window))]
+    slacks = [size - width for size, width in zip(op.shapes[0], window, strict=True)]
+    fits = not any(map(is_dynamic, slacks)) and all(0 <= a <= b for a, b in zip(starts, slacks, strict=True))
+    return starts if fits else None
 
 
 def _partial_axes(op: Op, window: Sequence[Any]) -> list[int]:

@@ -43,12 +43,12 @@ class Softmaxes:
         note = self._note(x)
         return note.axis if note and note.stage is _Stage.WEIGHTS else None
 
-    def observe(self, eqn: JaxprEqn, operands: Sequence[Any], result: Any) -> None:
+    def observe(self, eqn: JaxprEqn, operands: Sequence[Any], results: Sequence[Any]) -> None:
         if operands and (note := self._derive(eqn, operands)):
-            self._notes[id(result)] = result, note
+            self._notes[id(results[0])] = results[0], note
         elif eqn.primitive.name not in CALLS:
             # A slice can hand back its operand, of which more is then padding.
-            for value in result if eqn.primitive.multiple_results else [result]:
+            for value in results:
                 self._notes.pop(id(value), None)
 
     def _derive(self, eqn: JaxprEqn, operands: Sequence[Any]) -> _Note | None:
