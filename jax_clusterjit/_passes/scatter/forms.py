@@ -67,9 +67,13 @@ def as_gather(writes: Sequence[Write], context: Context) -> Replacement | None:
     table = np.full(extents, -1, np.int32)
     offsets: dict[Any, int] = {}
     parts, pool_size = [], 0
+    replaced = {id(write.update.result) for write in writes}
     for write in writes:
         # Values that are elements of one array are gathered from it, not cut out one by one.
-        source, source_axes, places = _element_of(write, others, context) or (write.update.values, None, None)
+        element = _element_of(write, others, context)
+        if element is None or id(element[0]) in replaced:
+            element = write.update.values, None, None
+        source, source_axes, places = element
         key = (id(source), source_axes or id(write))
         if key not in offsets:
             offsets[key], pool_size = pool_size, pool_size + size_of(source) // math.prod(others)
