@@ -25,7 +25,8 @@ class HostedRunner:
     """One for each function."""
 
     def __init__(self) -> None:
-        self._programs: weakref.WeakKeyDictionary[Any, _Program] = weakref.WeakKeyDictionary()
+        # By jaxpr and mesh: one trace serves all meshes of one shape.
+        self._programs: weakref.WeakKeyDictionary[Any, dict[Any, _Program]] = weakref.WeakKeyDictionary()
 
     def execute(self, call: Call, run_on_xla: RunOnXla) -> Outcome:
         """Runs a call that is made eagerly or under a transformation."""
@@ -43,13 +44,16 @@ class HostedRunner:
         self._programs.clear()
 
     def _program(self, call: Call, run_on_xla: RunOnXla) -> "_Program | None":
-        if (program := self._programs.get(call.jaxpr)) is None:
+        programs, mesh = self._programs.setdefault(call.jaxpr, {}), call.mesh
+        if mesh not in programs:
             with contextlib.suppress(UnknownControlFlow):
                 buffered = buffer_transfers(call.jaxpr)
-                is_silent = not buffered.has_callbacks
-                program = _SendsOnly(call, buffered) if is_silent else _CallsBack(call, buffered, run_on_xla)
-                self._programs[call.jaxpr] = program
-        return program
+                programs[mesh] = (
+                    _CallsBack(call, buffered, run_on_xla)
+                    if buffered.has_callbacks
+                    else _SendsOnly(call, buffered)
+                )
+        return programs.get(mesh)
 
 
 def _run_with_effects(call: Call, run_on_xla: RunOnXla) -> Any:

@@ -81,7 +81,7 @@ class _ForContents:
         if jax.debug_nans.value or jax.debug_infs.value:
             return owner.execute(call, [self])[0], None, True
         known = self._known.setdefault(call.jaxpr, {})
-        placements = tuple(placement(call.operands[number]) for number in sorted(reads))
+        placements = call.mesh, *(placement(call.operands[number]) for number in sorted(reads))
         special = known.get(placements) or owner.constants.specialize(call)
         outcome = owner.execute(_compat.with_leading_operands(call, special.jaxpr, special.values), [self])
         known[placements] = special

@@ -107,7 +107,7 @@ def key_of(call: Call, options: Options, guaranteed_constants: Fingerprint | Non
         settings += [
             f"{name}[{n}]={_where(value)}" for n, value in enumerate(params[name]) if _is_specified(value)
         ]
-    mesh = params["ctx_mesh"]
+    mesh = call.mesh
     devices = [] if mesh.empty else [f"{mesh.abstract_mesh} on {_devices(mesh.devices.flat)}"]
     for number, operand in enumerate(call.operands):
         if (sharding := placement(operand)) is not None:

@@ -22,7 +22,7 @@ def with_placement(
     inputs, outputs, device, backend = map(options.get, _PLACING)
     if all(options.get(name) is None for name in _PLACING):
         return call
-    static_argnums = _compat.static_argnums(fun, options)
+    static_argnums = _compat.jit_info(jax.jit(fun, **options)).static_argnums
     inputs = tuple(inputs) if isinstance(inputs, list) else inputs
 
     def placed(*args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,6 @@ from jax_clusterjit._compat.arguments import (
     operands_by_argument,
     parse_arguments,
     resolve_arguments,
-    static_argnums,
     wraps,
 )
 from jax_clusterjit._compat.arrays import (

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
-
-import jax
 
 from jax_clusterjit._compat.private import (
     _jax,
@@ -28,7 +26,8 @@ def jit_info(jitted: Any) -> pjit.PjitInfo:
 def resolve_arguments(jitted: Any, numbers: Any, names: Any, option: str) -> tuple[Any, Any]:
     """Checks ``{option}_argnums`` and ``{option}_argnames``, and completes each from the other."""
     try:
-        numbers, names = api_util._ensure_index_tuple(numbers), api_util._ensure_str_tuple(names)
+        numbers = () if numbers is None else api_util._ensure_index_tuple(numbers)
+        names = () if names is None else api_util._ensure_str_tuple(names)
     except TypeError:
         message = (
             f"{option}_argnums takes integers and {option}_argnames strings, not {numbers!r} and {names!r}."
@@ -77,8 +76,3 @@ def only_compiles(jitted: Any) -> bool:
         and info.backend is None
         and all(isinstance(sharding, pjit.UnspecifiedValue) for sharding in shardings)
     )
-
-
-def static_argnums(fun: Callable[..., Any], options: Any) -> tuple[int, ...]:
-    """The positions of the static arguments, whether the options of ``jax.jit`` give numbers or names."""
-    return jax.jit(fun, **options)._jit_info.static_argnums  # pyright: ignore[reportAttributeAccessIssue]

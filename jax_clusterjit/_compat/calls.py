@@ -42,6 +42,11 @@ class Call(NamedTuple):
     def jaxpr(self) -> ClosedJaxpr:
         return self.traced.params["jaxpr"]
 
+    @property
+    def mesh(self) -> Any:
+        """That of ``jax.set_mesh``, which may be empty."""
+        return self.traced.params["ctx_mesh"]
+
     def with_jaxpr(self, jaxpr: ClosedJaxpr) -> Call:
         """The same call of another jaxpr of the same type."""
         traced = self.traced._replace(params={**self.traced.params, "jaxpr": jaxpr})

@@ -149,7 +149,7 @@ def derivative_rule(rule: lu.WrappedFun) -> tuple[Callable[..., Any], list[Any]]
     if getattr(rule.f, "__module__", None) in (pe.__name__, batching.__name__):
         outer = captured(rule.f)
         for value in (*outer, *(value for thunk in outer for value in captured(thunk))):
-            if isinstance(value, lu.WrappedFun):
+            if isinstance(value, lu.WrappedFun) and value.debug_info.traced_for == rule.debug_info.traced_for:
                 return derivative_rule(value)
     groups = [group for _, args in rule.transforms for group in args if isinstance(group, tuple)]
     return rule.f, [arg.val for group in groups for arg in group if isinstance(arg, util.Unhashable)]

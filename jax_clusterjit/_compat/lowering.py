@@ -132,8 +132,8 @@ def emit_callback(
 ) -> Sequence[Any]:
     """Emits the call that ``io_callback`` does, without its ``device_put`` of every operand.
 
-    ``function`` gets views that are valid only until it returns. It runs on each device under
-    ``shard_map``, and elsewhere on the first. It must return a tuple of arrays of the right types.
+    ``function`` gets views that are valid only until it returns, and must return a tuple of arrays of
+    the right types. On several devices, a ``shard_map`` must map all axes.
     """
     results, token, checked = callback.emit_python_callback(
         ctx,
@@ -152,19 +152,6 @@ def emit_callback(
     elif checked:  # JAX's check of the results costs more than all the rest of a call.
         ctx.module_context.host_callbacks[-1] = function
     return results
-
-
-def emit_on_every_device(ctx: Any, function: Callable[..., Any], condition: Any, operand: Any) -> None:
-    """Emits a call of ``function`` that all devices make if ``condition`` holds, outside ``shard_map``."""
-    ctx = ctx.replace(avals_in=ctx.avals_in[:1], avals_out=[])
-    branches = hlo.IfOp([], condition)
-    with mlir.ir.InsertionPoint(branches.true_branch.blocks.append()):
-        callback.emit_python_callback(
-            ctx, function, None, [operand], ctx.avals_in, [], has_side_effect=True, partitioned=True
-        )
-        hlo.return_([])
-    with mlir.ir.InsertionPoint(branches.false_branch.blocks.append()):
-        hlo.return_([])
 
 
 def lower_trsm_by_rows(ctx: Any, a: Any, b: Any, flags: dict[str, Any]) -> Any:

@@ -38,10 +38,13 @@ def called_from(call: JaxprEqn, eqn: JaxprEqn) -> Any:
     name_stack = outer.name_stack
     if call.primitive is pjit.jit_p:
         name_stack = name_stack.extend(f"jit({call.params['name']})")
-    traceback = inner.traceback or outer.traceback
-    if inner.traceback and outer.traceback:
-        traceback = inner.traceback + outer.traceback
-    return source_info_util.SourceInfo(traceback, name_stack + inner.name_stack)
+    return source_info_util.SourceInfo(_joined(inner, outer), name_stack + inner.name_stack)
+
+
+def _joined(inner: Any, outer: Any) -> Any:
+    """The whole traceback of an equation in a nested jit, whose own ends at the call."""
+    both = inner.traceback and outer.traceback
+    return inner.traceback + outer.traceback if both else inner.traceback or outer.traceback
 
 
 def user_frame(eqn: JaxprEqn) -> Any:
@@ -59,11 +62,8 @@ def current_line() -> str:
 def in_place_of(eqn: JaxprEqn) -> Iterator[None]:
     """Gives what is traced here the source line, the scopes and the settings of ``eqn``."""
     inner, outer = eqn.source_info, source_info_util._source_info_context.context
-    traceback = inner.traceback or outer.traceback
-    if inner.traceback and outer.traceback:  # That of an equation in a nested jit ends at the call.
-        traceback = inner.traceback + outer.traceback
     with (
-        source_info_util.user_context(traceback, name_stack=outer.name_stack + inner.name_stack),
+        source_info_util.user_context(_joined(inner, outer), name_stack=outer.name_stack + inner.name_stack),
         eqn.ctx.manager,
     ):
         yield

@@ -11,6 +11,11 @@ def contains(jaxpr: ClosedJaxpr, names: frozenset[str]) -> bool:
     return not _primitive_names(jaxpr.jaxpr).isdisjoint(names)
 
 
+def runs(eqn: JaxprEqn, names: frozenset[str]) -> bool:
+    """Whether ``eqn`` is, or `contains` in a body, a primitive with one of these names."""
+    return eqn.primitive.name in names or any(contains(body.jaxpr, names) for body in bodies(eqn))
+
+
 @_compat.weakref_lru_cache
 def _primitive_names(jaxpr: Jaxpr) -> frozenset[str]:
     names = {eqn.primitive.name for eqn in jaxpr.eqns}

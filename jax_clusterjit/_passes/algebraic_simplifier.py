@@ -14,7 +14,7 @@ from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._numpy.arrays import LARGE, Type
 from jax_clusterjit._numpy.indexing import wrap_index_p
 from jax_clusterjit._numpy.structural import IDENTITIES
-from jax_clusterjit._passes.fragments import forward, reissue
+from jax_clusterjit._passes.fragments import reissue
 
 _LAWS: dict[str, list[Rule]] = {}
 
@@ -39,7 +39,7 @@ def _is(eqn: JaxprEqn, context: Context, *atoms: Atom) -> Replacement | None:
     """``atoms`` in place of the results of ``eqn``, if they have the same types."""
     pairs: Any = zip(atoms, eqn.outvars, strict=True)
     same = all(old.aval.strip_weak_type() == new.aval.strip_weak_type() for new, old in pairs)
-    return forward(context, *atoms) if same else None
+    return Replacement.by(*atoms) if same else None
 
 
 def _uniform(atom: Atom, context: Context) -> Any:

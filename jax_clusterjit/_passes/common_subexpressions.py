@@ -9,7 +9,6 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement, contains, rewrite
 from jax_clusterjit._ir.bodies import bodies
 from jax_clusterjit._ir.fingerprint import fingerprint
-from jax_clusterjit._passes.fragments import forward
 
 # JAX records no effect for it, yet each run differs.
 UNREPEATABLE = frozenset({"rng_uniform"})
@@ -35,7 +34,7 @@ def eliminate_common_subexpressions(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
         for first in alike:
             if _is_repeat(eqn, first):
                 originals.update(zip(((context, var) for var in eqn.outvars), first.outvars, strict=True))
-                return forward(context, *first.outvars)
+                return Replacement.by(*first.outvars)
         # Slices of one array are many and differ, so only the latest are compared.
         alike[:] = [eqn, *alike[:15]]
         return None

@@ -23,11 +23,6 @@ def assemble(
     return Replacement(_compat.build_jaxpr(context.jaxpr, consts or {}, operands, eqns, results), operands)
 
 
-def forward(context: Context, *results: Atom) -> Replacement:
-    """Earlier values, as they are."""
-    return assemble(context, [], results)
-
-
 def reissue(context: Context, eqn: JaxprEqn, operands: Sequence[Atom], **params: Any) -> Replacement:
     """``eqn`` on other operands, with some parameters changed."""
     return assemble(context, [eqn.replace(invars=list(operands), params=eqn.params | params)], eqn.outvars)

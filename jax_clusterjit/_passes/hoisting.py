@@ -13,6 +13,7 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement, contains, rewrite
 from jax_clusterjit._ir.bodies import LOOPS, Body, bodies, with_bodies
 from jax_clusterjit._ir.context import MAX_FOLDED_ELEMENTS, is_plain_array
+from jax_clusterjit._ir.inspection import runs
 from jax_clusterjit._passes import scatter
 from jax_clusterjit._passes.dead_code import eliminate_dead_code
 from jax_clusterjit._passes.inliner import inline_call
@@ -49,7 +50,7 @@ def hoist(jaxpr: ClosedJaxpr, fixed_inputs: Collection[int], scatter_mode: str) 
                 solve.jaxpr, [*solve.invariants, *eqn.invars[sum(eqn.params["const_lengths"]) :]]
             )
         has_own_mode = name.startswith("clusterjit_") and name != f"clusterjit_{scatter_mode}"
-        return None if has_own_mode and _runs(eqn, scatter.UPDATES) else inline_call(eqn, context)
+        return None if has_own_mode and runs(eqn, scatter.UPDATES) else inline_call(eqn, context)
 
     def enter(eqn: JaxprEqn, body: Body) -> bool:
         return eqn.primitive.name != "shard_map"
@@ -104,7 +105,7 @@ def _split(closed: ClosedJaxpr, fixed_inputs: Collection[int], immovable: frozen
     early: list[JaxprEqn] = []
 
     def is_movable(eqn: JaxprEqn) -> bool:
-        return not eqn.effects and known.issuperset(_vars(eqn.invars)) and not _runs(eqn, immovable)
+        return not eqn.effects and known.issuperset(_vars(eqn.invars)) and not runs(eqn, immovable)
 
     for original in jaxpr.eqns:
         for eqn in [original] if is_movable(original) else _open_up(original, known, derived):
@@ -180,10 +181,6 @@ def _among_others(branch: ClosedJaxpr, extras: Sequence[Sequence[Var]], number: 
 
 def _is_worth_storing(eqn: JaxprEqn, used: Sequence[Var]) -> bool:
     return eqn.primitive.name not in _FREE and all(is_plain_array(var.aval) for var in used)
-
-
-def _runs(eqn: JaxprEqn, names: frozenset[str]) -> bool:
-    return eqn.primitive.name in names or any(contains(body.jaxpr, names) for body in bodies(eqn))
 
 
 def _vars(atoms: Sequence[Atom]) -> list[Var]:

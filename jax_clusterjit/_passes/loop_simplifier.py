@@ -10,7 +10,7 @@ from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement, contains, rewrite
 from jax_clusterjit._ir.bodies import LOOPS
-from jax_clusterjit._passes.fragments import assemble, forward
+from jax_clusterjit._passes.fragments import assemble
 
 
 def simplify_loops(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
@@ -46,7 +46,7 @@ def _short_while(eqn: JaxprEqn, context: Context) -> Replacement | None:
     if enters is None:
         return None
     if not enters:
-        return forward(context, *carry)
+        return Replacement.by(*carry)
     (repeats,) = _known_scalars(cond, tested + _known_scalars(body, given + state))
     return Replacement(body, body_consts + carry) if repeats is not None and not repeats else None
 

@@ -270,6 +270,10 @@ def test_clearing_forgets_the_values():
     assert len(runs) == 3
 
 
+def test_none_stands_for_no_constants():
+    assert cj.jit(lambda x: x, guaranteed_const_argnums=None, guaranteed_const_argnames=None)(1) == 1
+
+
 def test_bad_options():
     for options, error, message in [
         ({"guaranteed_const_argnums": 2}, ValueError, "guaranteed_const_argnums"),

@@ -174,3 +174,12 @@ def test_another_process_has_the_same_keys_and_finds_the_executables_on_disk(tmp
     assert first == second
     assert int(first[-1].split()[-1]) > 2  # There were clusters too.
     assert (later_hits, later_misses) == (hits + misses, 0)
+
+
+def test_a_forward_rule_is_part_of_the_key():
+    def key(forward):
+        function = jax.custom_vjp(abs)
+        function.defvjp(forward, max)
+        return cj.jit(function).cache_key(1.0)
+
+    assert key(divmod) == key(divmod) != key(pow)

@@ -132,6 +132,25 @@ def test_a_failed_send_stops_a_partitioned_loop(jit):
         pytest.fail("A result got out.")
 
 
+@pytest.mark.parametrize("options", [{}, {"guaranteed_const_argnums": 0}])
+@pytest.mark.parametrize("transfer", [cj.send_to_host, cj.recv_from_host])
+def test_one_function_serves_two_meshes_of_one_shape(host, transfer, options, always_hoist):
+    program = cj.jit(lambda x: (transfer("x", x[0]), jnp.exp(x))[1], **options)
+    host.feed("x", [0.0] * 3)
+    for devices in (DEVICES[:2], DEVICES[2:4], DEVICES[:2]):
+        with jax.set_mesh(jax.sharding.Mesh(devices, "a")):
+            assert program(np.ones(2, np.float32)).devices() == set(devices)
+
+
+def test_another_callback_may_run_on_each_device(host):
+    def step(_, carry):
+        cj.send_to_host("x", carry[0][0])
+        return carry[0] + 1, jax.pure_callback(np.negative, carry[1], carry[1])
+
+    cj.jit(mapped(lambda x: lax.fori_loop(0, 2, step, (x, jnp.int32(1)))[0], MESHES["line"]))(jnp.arange(8))
+    assert host.drain("x", device_ordinal=3) == [3, 4]
+
+
 TWO_PROCESSES = """
 import json, sys, jax, numpy as np, jax_clusterjit as cj
 jax.config.update("jax_num_cpu_devices", 2)

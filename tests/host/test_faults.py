@@ -147,6 +147,20 @@ def test_closing_the_host_ends_launched_calls(jit):
         host.send("step", ONE)
 
 
+@pytest.mark.parametrize("is_in_loop", [False, True])
+def test_records_get_out_before_another_callback_fails(host, is_in_loop):
+    def check(i):
+        return lax.cond(i == 300, lambda: jax.pure_callback(oops, i, i), lambda: i)
+
+    def step(_, i):
+        cj.send_to_host("i", i)
+        return check(i + 1) if is_in_loop else i + 1
+
+    with pytest.raises(Exception, match="mine"):
+        cj.jit(lambda: jax.jit(check)(lax.fori_loop(0, 300 + is_in_loop, step, 0)))()
+    assert host.drain("i") == list(range(300))
+
+
 def test_no_host(wrap):
     with pytest.raises(Exception, match="no open Host"):
         wrap(lambda x: cj.send_to_host("x", x))(1)

@@ -20,11 +20,18 @@ from jax_clusterjit._host.devices import replicated
 from jax_clusterjit._host.evaluator import Evaluator, Values, map_devices
 from jax_clusterjit._host.primitives import lane_keys, on_chosen_device, result_types
 from jax_clusterjit._host.transfer import KeyUses
-from jax_clusterjit._ir import Context, contains, verifier
+from jax_clusterjit._ir import Context, verifier
 from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
+from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._ir.inspection import runs
 from jax_clusterjit._passes.transfers import pacing
 from jax_clusterjit._passes.transfers.log import Flush, FlushAndPerform, Log
 from jax_clusterjit._passes.transfers.survey import lane_count, survey
+
+# Another's callback may be slow or may fail, so a program with a loop flushes its log first.
+_CALLBACKS = frozenset({"io_callback", "pure_callback", "debug_callback"})
+# The work inside these depends on the data.
+_UNEVEN = frozenset({"while", "cond"})
 
 
 class Buffered(NamedTuple):
@@ -83,7 +90,8 @@ class _Buffering(Evaluator[_State]):
         if EFFECT in eqn.effects:
             return True
         is_known = eqn.primitive.name in (*CALLS, *LOOPS, "cond") and "branches_platforms" not in eqn.params
-        return self._loop > 0 and is_known and pacing.is_uneven(eqn)
+        calls_back = self.survey.loops and runs(eqn, _CALLBACKS)
+        return is_known and bool(calls_back or (self._loop and runs(eqn, _UNEVEN)))
 
     def equation(self, eqn: JaxprEqn, state: _State, args: Values) -> tuple[_State, Values]:
         outer, name = self._loop, eqn.primitive.name
@@ -91,8 +99,9 @@ class _Buffering(Evaluator[_State]):
             self._loop = 1 + self.survey.loops.index(id(eqn))
         elif not outer and _is_silent_loop(eqn):
             state = self.flush_if_dirty(state)
-        elif outer and name in pacing.CALLBACKS:
-            state = self._spend(state, pacing.MAX_WORK)
+        elif self.survey.loops and name in _CALLBACKS:
+            state = self.flush_if_dirty(state, is_certain=outer > 0)
+            args = _after(state.counters[0], args)
         elif outer and name == "cond" and any(works := list(map(pacing.work, eqn.params["branches"]))):
             state = self._spend(state, lax.select_n(args[0], *np.array(works, np.int32)))
         try:
@@ -162,9 +171,18 @@ class _Buffering(Evaluator[_State]):
 
 def _is_silent_loop(eqn: JaxprEqn) -> bool:
     """Whether ``eqn`` may keep the log waiting for long. A call that transfers is looked into later."""
-    if eqn.primitive.name in LOOPS:
-        return True
-    return EFFECT not in eqn.effects and any(contains(body.jaxpr, LOOPS) for body in bodies(eqn))
+    return runs(eqn, LOOPS) and (eqn.primitive.name in LOOPS or EFFECT not in eqn.effects)
+
+
+def _after(count: Any, values: Values) -> Values:
+    """``values``, of which the smallest now waits for ``count``. Only data orders two callbacks."""
+    values, types = list(values), list(map(jax.typeof, values))
+    arrays = [number for number, aval in enumerate(types) if is_plain_array(aval) and aval.size]
+    if arrays:
+        number = min(arrays, key=lambda number: types[number].size)
+        is_ready = _compat.assume_invariant(count >= 0)
+        values[number] = jnp.where(is_ready, values[number], jnp.zeros_like(values[number]))
+    return values
 
 
 def _type_of(value: Any) -> ArrayType:

@@ -1,14 +1,13 @@
 """When a loop flushes its log. A device has no clock, so it counts work, and each flush says how much.
 
 A step counts as `STEP` units. What can make one step far longer than those before counts on top of
-that: each trip of an inner ``while``, a large branch of a ``cond``, and a callback.
+that: each trip of an inner ``while``, and a large branch of a ``cond``.
 """
 
 import math
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jax_clusterjit._ir import contains
 from jax_clusterjit._ir.bodies import bodies
 
 # A flush costs tens of microseconds. At these intervals that is lost in the noise, and the same
@@ -18,9 +17,7 @@ MAX_STEPS = 256
 
 STEP = 16
 MAX_WORK = MAX_STEPS * STEP
-CALLBACKS = frozenset({"io_callback", "pure_callback", "debug_callback"})
 
-_UNEVEN = CALLBACKS | {"while", "cond"}
 _ELEMENTS_PER_UNIT = 1024
 _MAX_GROWTH = 16
 
@@ -31,11 +28,6 @@ def next_allowance(allowance: int, left: int, seconds: float) -> int:
         return allowance
     growth = min(_MAX_GROWTH, FLUSH_SECONDS / max(seconds, 1e-9))
     return min(max(1, int((allowance - left) * growth)), MAX_WORK)
-
-
-def is_uneven(eqn: JaxprEqn) -> bool:
-    """Whether the work inside ``eqn`` depends on the data."""
-    return eqn.primitive.name == "while" or any(contains(body.jaxpr, _UNEVEN) for body in bodies(eqn))
 
 
 def work(jaxpr: ClosedJaxpr) -> int:
