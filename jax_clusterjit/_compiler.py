@@ -66,9 +66,9 @@ class Compiler:
         """The call that is left once the work on guaranteed constants is done."""
         call = self.trace(args, kwargs)
         is_concrete = not any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in call.operands)
-        if not (self._constants and is_concrete and _compat.is_eager()) or self._options.interpreted:
+        if not (self._by_contents and is_concrete and _compat.is_eager()):
             return call
-        special = self._constants.specialize(call)
+        special = self._by_contents.constants.specialize(call)
         return _compat.with_leading_operands(call, special.jaxpr, special.values)
 
     def cache_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _cache.CacheKey:

@@ -4,7 +4,7 @@ Both happen in NumPy: as operations of JAX, each would be compiled again for eve
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -19,18 +19,27 @@ from jax_clusterjit._compat import (
 from jax_clusterjit._dynamic.tracing import SymbolicTrace
 
 
+class Program(Protocol):
+    """The compiler of one bucket's function."""
+
+    def dispatcher(self) -> Any: ...
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def cache_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def clear(self) -> None: ...
+
+
 class Plan:
     """How the calls of one exact size use a bucket's program."""
 
     def __init__(
         self,
         trace: SymbolicTrace,
-        program: tuple[Any, Any],
+        program: Program,
         sizes: dict[str, int],
         capacities: dict[str, int],
         placements: Sequence[Any],
     ) -> None:
-        self._compiler, self._dispatcher = program
+        self._program, self._dispatcher = program, program.dispatcher()
         self.calls_left = trace.cost.padded_calls(sizes, capacities)
         self._out_tree = trace.traced.out_tree
         device = next(filter(None, placements), None)
@@ -56,7 +65,7 @@ class Plan:
         """The key of the bucket. Operands may be ``jax.ShapeDtypeStruct``s."""
         unread = {number for number, *_ in self._inputs}
         stand_ins = [0 if number in unread else operand for number, operand in enumerate(operands)]
-        return self._compiler.cache_key(tuple(self._pad(stand_ins)), {})
+        return self._program.cache_key(tuple(self._pad(stand_ins)), {})
 
     def _pad(self, operands: Sequence[Any]) -> list[Any]:
         """The arguments of the bucket's program."""

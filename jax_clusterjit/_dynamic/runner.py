@@ -8,7 +8,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.core
@@ -18,7 +18,7 @@ from jax_clusterjit import _compat
 from jax_clusterjit._cache import GuaranteedConstants, User
 from jax_clusterjit._cache.key import placement
 from jax_clusterjit._compat import Outcome, symbols_in, type_of
-from jax_clusterjit._dynamic.plan import Plan, at_sizes, is_padded
+from jax_clusterjit._dynamic.plan import Plan, Program, at_sizes, is_padded
 from jax_clusterjit._dynamic.specs import Match, Specs
 from jax_clusterjit._dynamic.tracing import Fallback, SymbolicTrace, whole_function
 from jax_clusterjit._ir.context import is_plain_array
@@ -29,15 +29,7 @@ _MAX_PLANS = 4096
 _MAX_SIGNATURES = 256
 # A function that branches on its sizes in more ways than this is compiled for exact shapes.
 _MAX_TRACES = 32
-
-
-class Program(Protocol):
-    """A compiler of one padded function."""
-
-    def dispatcher(self) -> Any: ...
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def cache_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def clear(self) -> None: ...
+_KEPT_OPTIONS = ("compiler_options", "keep_unused")
 
 
 class DynamicShapes:
@@ -58,7 +50,7 @@ class DynamicShapes:
         # Each of these gives a list that starts empty, and that the caller fills.
         self._plans = functools.lru_cache(_MAX_PLANS)(lambda *key: [])
         self._traces = functools.lru_cache(_MAX_SIGNATURES)(lambda *key: [])
-        self._compilers: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome | None:
         """Runs a call padded, unless it should run on its exact shapes."""
@@ -90,8 +82,8 @@ class DynamicShapes:
 
     def forget(self) -> None:
         with self._lock:
-            for compiler in self._compilers:
-                compiler.clear()
+            for program in self._programs:
+                program.clear()
             self._plans.cache_clear()
             self._traces.cache_clear()
 
@@ -124,46 +116,44 @@ class DynamicShapes:
             return capacities
         key = tuple(capacities.values())
         if key not in trace.programs:
-            trace.programs[key] = self._make_program(trace, capacities, constants)
-        program = trace.programs[key]
-        return (
-            program if isinstance(program, Fallback) else Plan(trace, program, sizes, capacities, placements)
-        )
+            program = self._compile(
+                trace.padded(capacities), self._padded_options(trace, constants, len(key))
+            )
+            trace.fallback = self._check(program, trace, capacities)
+            if trace.fallback:
+                return trace.fallback
+            trace.programs[key] = program
+            self._programs.add(program)
+        return Plan(trace, trace.programs[key], sizes, capacities, placements)
 
-    def _make_program(
-        self, trace: SymbolicTrace, capacities: dict[str, int], constants: Sequence[int]
-    ) -> Any:
-        for aval in (*trace.jaxpr.in_avals, *trace.jaxpr.out_avals):
-            if is_padded(aval) and not (
-                type(aval) is jax.core.ShapedArray and is_plain_array(at_sizes(aval, capacities))
-            ):
-                return whole_function(self._jitted, f"NumPy cannot pad or cut a {aval}")
-        avals: list[Any] = trace.jaxpr.in_avals
-        donated, count = trace.traced.params["donated_invars"], len(capacities)
-        jit = {
-            name: self._options.jit[name]
-            for name in ("compiler_options", "keep_unused")
-            if name in self._options.jit
-        }
+    def _padded_options(self, trace: SymbolicTrace, constants: Sequence[int], size_count: int) -> Options:
+        """Those of a function that takes so many sizes and then the flat operands."""
+        jit = {name: value for name, value in self._options.jit.items() if name in _KEPT_OPTIONS}
+        operands = zip(trace.jaxpr.in_avals, trace.traced.params["donated_invars"], strict=True)
         jit["donate_argnums"] = [
-            n + count for n, aval in enumerate(avals) if donated[n] and not is_padded(aval)
+            number
+            for number, (aval, is_donated) in enumerate(operands, size_count)
+            if is_donated and not is_padded(aval)
         ]
-        options = dataclasses.replace(
+        return dataclasses.replace(
             self._options,
-            guaranteed_const_argnums=tuple(number + count for number in constants),
+            guaranteed_const_argnums=tuple(number + size_count for number in constants),
             guaranteed_const_argnames=(),
             dynamic_shapes=None,
             jit=jit,
         )
-        compiler = self._compile(trace.padded(capacities), options)
-        operands = [at_sizes(aval, capacities) if is_padded(aval) else aval for aval in avals]
+
+    def _check(self, program: Program, trace: SymbolicTrace, capacities: dict[str, int]) -> Fallback | None:
+        """Traces the padded program, to learn whether everything in it can be padded."""
+        for aval in filter(is_padded, (*trace.jaxpr.in_avals, *trace.jaxpr.out_avals)):
+            if not (type(aval) is jax.core.ShapedArray and is_plain_array(at_sizes(aval, capacities))):
+                return whole_function(self._jitted, f"NumPy cannot pad or cut a {aval}")
+        operands = [at_sizes(aval, capacities) if is_padded(aval) else aval for aval in trace.jaxpr.in_avals]
         try:
-            compiler.trace((*[np.int32(0)] * count, *map(_struct, operands)), {})
+            program.trace((*[np.int32(0)] * len(capacities), *map(_struct, operands)), {})
         except padding.NoRule as error:
-            trace.fallback = Fallback(error.primitive, error.source, str(error))
-            return trace.fallback
-        self._compilers.add(compiler)
-        return compiler, compiler.dispatcher()
+            return Fallback(error.primitive, error.source, str(error))
+        return None
 
     def _operand_shapes(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], match: Match, types: Any

@@ -16,9 +16,10 @@ from jax_clusterjit import _compat
 from jax_clusterjit._host.callback import EFFECT
 from jax_clusterjit._host.custom_rules import may_transfer
 from jax_clusterjit._host.editing import Masked
-from jax_clusterjit._host.evaluator import Evaluator, Values, map_devices, split
+from jax_clusterjit._host.evaluator import Evaluator, Values, map_devices
 from jax_clusterjit._host.primitives import has_transfers
 from jax_clusterjit._ir.bodies import bodies
+from jax_clusterjit._ir.retracing import split
 
 Rule = Callable[..., Any]
 

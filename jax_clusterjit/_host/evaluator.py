@@ -13,7 +13,7 @@ from jax_clusterjit._host.callback import EFFECT
 from jax_clusterjit._host.primitives import TRANSFERS
 from jax_clusterjit._ir import source_line
 from jax_clusterjit._ir.bodies import CALLS, bodies
-from jax_clusterjit._ir.retracing import bind, retrace
+from jax_clusterjit._ir.retracing import bind, body_operands, retrace, select_lanes, split
 
 State = TypeVar("State")
 Values = Sequence[Any]
@@ -72,9 +72,7 @@ class Evaluator(Generic[State]):
             with jax.named_scope(f"jit({params['name']})"):
                 state, results = self.run(body, state, _compat.constrain(args, params["in_shardings"]))
             return state, _compat.constrain(results, params["out_shardings"])
-        if params.get("differentiated") and params["prevent_cse"]:
-            args = lax.optimization_barrier(args)
-        return self.run(body, state, args)
+        return self.run(body, state, body_operands(eqn, args))
 
     def cond(self, eqn: JaxprEqn, state: State, args: Values) -> tuple[State, Values]:
         def branch(jaxpr: ClosedJaxpr) -> Callable[[], Any]:
@@ -107,8 +105,8 @@ class Evaluator(Generic[State]):
         def step(carried: Any) -> Any:
             state, goes_on, old = carried
             state, new = self.run(params["body_jaxpr"], state, [*body_consts, *old])
-            if goes_on.ndim:  # After ``vmap``, each lane has a predicate of its own.
-                new = [_select_lanes(goes_on, *pair) for pair in zip(new, old, strict=True)]
+            if goes_on.ndim:
+                new = [select_lanes(goes_on, *pair) for pair in zip(new, old, strict=True)]
             return test(self.after_step(eqn, state), new)
 
         state, _, carry = lax.while_loop(lambda carried: carried[1].any(), step, test(state, init))
@@ -131,16 +129,3 @@ def map_devices(
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(shared, list(args))
-
-
-def split(values: Values, *sizes: int) -> list[list[Any]]:
-    parts, start = [], 0
-    for size in sizes:
-        parts.append(list(values[start : start + size]))
-        start += size
-    return [*parts, list(values[start:])]
-
-
-def _select_lanes(chosen: Any, new: Any, old: Any) -> Any:
-    chosen = _compat.assume_invariant(chosen)  # As in JAX's own loop, the carry keeps its type.
-    return jnp.where(chosen.reshape(*chosen.shape, *[1] * (jnp.ndim(old) - chosen.ndim)), new, old)

@@ -100,7 +100,7 @@ class Mailbox:
         if self.is_closed or self.error is not None:
             self.check(transfer)
         answers = self._answers[channel]
-        if answers or not (feed := self._feeds.get(channel) or self._feeds.get(channel[0])):
+        if answers or not (feed := self._find_feed(channel)):
             with self._lock:
                 if not self._wait(lambda: answers or self._find_feed(channel), transfer, check):
                     raise TimeoutError(

@@ -1,8 +1,11 @@
 """Traces a jaxpr again, for the changes that the driver cannot make: those of types or of a loop's carry."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jax_clusterjit import _compat
@@ -28,3 +31,24 @@ def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
     """The outputs of ``eqn`` as it is."""
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def body_operands(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """What the body of a call or a linear solve takes, when it runs in place of ``eqn``."""
+    if eqn.primitive.name == "custom_linear_solve":
+        _, _, consts, _, sides = split(operands, *eqn.params["const_lengths"])
+        return [*consts, *sides]
+    is_recomputed = eqn.params.get("differentiated") and eqn.params["prevent_cse"]
+    return lax.optimization_barrier(operands) if is_recomputed else operands
+
+
+def select_lanes(running: Any, new: Any, old: Any) -> Any:
+    """A carry of a ``while`` in which, after ``vmap``, each lane has a predicate of its own."""
+    running = _compat.assume_invariant(running)  # As in JAX's own loop, the carry keeps its type.
+    return jnp.where(running.reshape(*running.shape, *[1] * (jnp.ndim(old) - running.ndim)), new, old)
+
+
+def split(values: Sequence[Any], *sizes: int) -> list[list[Any]]:
+    """Runs of these sizes, and then the rest."""
+    ends = list(itertools.accumulate(sizes))
+    return [list(values[start:end]) for start, end in zip([0, *ends], [*ends, None], strict=True)]

@@ -14,6 +14,7 @@ from jax_clusterjit._ir import Context, Replacement, contains, rewrite
 from jax_clusterjit._ir.bodies import LOOPS, Body, bodies, with_bodies
 from jax_clusterjit._ir.context import MAX_FOLDED_ELEMENTS, is_plain_array
 from jax_clusterjit._ir.inspection import runs
+from jax_clusterjit._ir.retracing import body_operands
 from jax_clusterjit._passes import scatter
 from jax_clusterjit._passes.dead_code import eliminate_dead_code
 from jax_clusterjit._passes.inliner import inline_call
@@ -45,10 +46,7 @@ def hoist(jaxpr: ClosedJaxpr, fixed_inputs: Collection[int], scatter_mode: str) 
     def inline(eqn: JaxprEqn, context: Context) -> Replacement | None:
         name = eqn.primitive.name
         if name == "custom_linear_solve":
-            (solve,) = bodies(eqn)
-            return Replacement(
-                solve.jaxpr, [*solve.invariants, *eqn.invars[sum(eqn.params["const_lengths"]) :]]
-            )
+            return Replacement(bodies(eqn)[0].jaxpr, body_operands(eqn, eqn.invars))
         has_own_mode = name.startswith("clusterjit_") and name != f"clusterjit_{scatter_mode}"
         return None if has_own_mode and runs(eqn, scatter.UPDATES) else inline_call(eqn, context)
 

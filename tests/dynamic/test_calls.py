@@ -56,7 +56,7 @@ def test_a_large_stencil_keeps_its_rewrites_and_soon_settles(compiles):
     f = cj.jit(lambda u: u.at[1:-1, 1:-1].set(u[2:, 1:-1] + u[:-2, 1:-1]), dynamic_shapes=["n, m"])
     u = np.ones((1000, 1000), np.float32)
     plan, operands = f._compiler._dynamic.plan((u,), {})
-    padded = plan._compiler.stage(tuple(plan._pad(operands)), {}).as_traced().lower()
+    padded = plan._program.stage(tuple(plan._pad(operands)), {}).as_traced().lower()
     assert "stablehlo.scatter" not in padded.as_text()
     assert {float(f(u)[-2, -2]) for _ in range(40)} == {2} and compiles.count("jit(<lambda>)") == 2
 

@@ -8,26 +8,16 @@ from jax import lax
 
 from jax_clusterjit import _compat
 from jax_clusterjit._ir.bodies import CALLS, bodies
+from jax_clusterjit._ir.retracing import body_operands, select_lanes, split
 from jax_clusterjit._passes import pipeline  # noqa: F401  (it adds its primitives to CALLS)
 from jax_clusterjit._passes.padding.evaluator import Extents, Op, evaluate, is_dynamic, rule
 
 
-@rule(*CALLS)
+@rule(*CALLS, "custom_linear_solve")
 def _call(op: Op, *operands: Any) -> Any:
     """A padded program is never differentiated, so it needs no custom rules."""
-    name = op.eqn.primitive.name
-    op.require(name != "jit" or _compat.is_plain_jit(op.eqn), "it sets shardings or layouts")
-    if name == "remat2" and op.params["differentiated"] and op.params["prevent_cse"]:
-        operands = lax.optimization_barrier(operands)
-    return evaluate(bodies(op.eqn)[0].jaxpr, op, operands)
-
-
-@rule("custom_linear_solve")
-def _linear_solve(op: Op, *operands: Any) -> Any:
-    lengths = op.params["const_lengths"]
-    start = lengths.matvec + lengths.vecmat
-    inputs = [*operands[start : start + lengths.solve], *operands[sum(lengths) :]]
-    return evaluate(bodies(op.eqn)[0].jaxpr, op, inputs)
+    op.require(op.eqn.primitive.name != "jit" or _compat.is_plain_jit(op.eqn), "it sets shardings or layouts")
+    return evaluate(bodies(op.eqn)[0].jaxpr, op, body_operands(op.eqn, operands))
 
 
 @rule("cond")
@@ -46,31 +36,28 @@ def _cond(op: Op, index: Any, *operands: Any) -> Any:
 @rule("while")
 def _while(op: Op, *operands: Any) -> Any:
     test, body = (part.jaxpr for part in bodies(op.eqn))
-    middle, end = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
+    test_consts, consts, init = split(operands, op.params["cond_nconsts"], op.params["body_nconsts"])
     lanes = test.out_avals[0].shape  # pyright: ignore[reportAttributeAccessIssue]
 
     def is_running(carry: list[Any]) -> Any:
-        (running,) = evaluate(test, op, [*operands[:middle], *carry])
+        (running,) = evaluate(test, op, [*test_consts, *carry])
         return op.mask(running, lanes, range(len(lanes)), False)
 
     def step(carry: list[Any]) -> list[Any]:
-        results = evaluate(body, op, [*operands[middle:end], *carry])
+        results = evaluate(body, op, [*consts, *carry])
         if not lanes:
             return results
-        running = is_running(carry)  # Under ``vmap`` each lane stops by itself.
-        return [
-            lax.select(lax.broadcast_in_dim(running, old.shape, range(len(lanes))), new, old)
-            for new, old in zip(results, carry, strict=True)
-        ]
+        running = is_running(carry)
+        return [select_lanes(running, *pair) for pair in zip(results, carry, strict=True)]
 
-    return lax.while_loop(lambda carry: jnp.any(is_running(carry)), step, list(operands[end:]))
+    return lax.while_loop(lambda carry: jnp.any(is_running(carry)), step, init)
 
 
 @rule("scan")
 def _scan(op: Op, *operands: Any) -> Any:
     body, length, reverse = bodies(op.eqn)[0].jaxpr, op.params["length"], op.params["reverse"]
-    fixed, carried = _compat.scan_arity(op.eqn)
-    consts, init, xs = operands[:fixed], list(operands[fixed : fixed + carried]), operands[fixed + carried :]
+    consts, init, xs = split(operands, *_compat.scan_arity(op.eqn))
+    carried = len(init)
 
     def step(carry: list[Any], slices: Any) -> tuple[list[Any], list[Any]]:
         results = evaluate(body, op, [*consts, *carry, *slices])
