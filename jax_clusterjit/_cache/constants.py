@@ -112,7 +112,7 @@ def _plan(jaxpr: ClosedJaxpr, fixed: tuple[int, ...], scatter_mode: str) -> _Pla
 def _with_constants(closed: ClosedJaxpr, values: dict[int, Any]) -> ClosedJaxpr:
     """``closed`` with constants in place of some inputs. It still takes those, and ignores them."""
     jaxpr = closed.jaxpr
-    consts, invars = dict(zip(jaxpr.constvars, closed.consts, strict=True)), list(jaxpr.invars)
+    consts, invars = _compat.consts_of(closed), list(jaxpr.invars)
     for number, value in values.items():
         var: Any = invars[number]
         if getattr(value, "is_fully_addressable", True):

@@ -31,7 +31,7 @@ class ProgramCopy:
     def _copy(self, closed: ClosedJaxpr, copies: dict[Any, Any], always: bool = False) -> ClosedJaxpr:
         jaxpr = closed.jaxpr
         self.size += _BYTES_PER_EQUATION * len(jaxpr.eqns)
-        consts = {v: self._array(c, copies) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)}
+        consts = {v: self._array(c, copies) for v, c in _compat.consts_of(closed).items()}
         eqns = [self._equation(eqn, copies) for eqn in jaxpr.eqns]
         outvars = self._atoms(jaxpr.outvars, copies)
         if always or consts or _differ(eqns, jaxpr.eqns) or _differ(outvars, jaxpr.outvars):

@@ -27,6 +27,7 @@ from jax_clusterjit._passes import pipeline, scatter
 
 # Hashing and copying a larger array would show in the time of a first call.
 _LARGE_BYTES = 1 << 20
+_MAX_SHORTCUTS = 256
 
 
 class Shortcuts:
@@ -45,6 +46,8 @@ class Shortcuts:
         return Call(call.jitted, known[1], call.operands, call.args, call.kwargs).run()
 
     def add(self, call: Call, cached: Call) -> None:
+        if len(self._known) >= _MAX_SHORTCUTS:
+            self.forget()
         self._known[self._kind(call)] = call.traced, cached.traced
 
     def forget(self) -> None:
@@ -152,7 +155,7 @@ def _large_constants(closed: ClosedJaxpr) -> dict[Var, Any]:
     """The large closed-over arrays, except for those that the scatter rules may read."""
     return {
         var: value
-        for var, value in zip(closed.jaxpr.constvars, closed.consts, strict=True)
+        for var, value in _compat.consts_of(closed).items()
         if is_plain_array(var.aval)
         and value.nbytes > _LARGE_BYTES
         and not (value.dtype.kind in "biu" and contains(closed, scatter.UPDATES))
@@ -164,6 +167,6 @@ def _as_operands(call: Call, constants: dict[Var, Any]) -> tuple[Call, list[jax.
     closed, jaxpr = call.jaxpr, call.jaxpr.jaxpr
     with jax.core.eval_context(), jax.transfer_guard_host_to_device("allow"):
         arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in constants.values()]
-    others = {var: x for var, x in zip(jaxpr.constvars, closed.consts, strict=True) if var not in constants}
+    others = {var: x for var, x in _compat.consts_of(closed).items() if var not in constants}
     opened = _compat.build_jaxpr(closed, others, [*constants, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
     return _compat.with_leading_operands(call, opened, arrays), arrays

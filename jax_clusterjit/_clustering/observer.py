@@ -147,7 +147,7 @@ def _made_here(closed: ClosedJaxpr) -> ClosedJaxpr:
     """``closed``, with the running line given to each equation that has no line of the user's."""
     jaxpr = closed.jaxpr
     eqns = [eqn if _compat.user_frame(eqn) else _compat.with_current_line(eqn) for eqn in jaxpr.eqns]
-    consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    consts = _compat.consts_of(closed)
     return _compat.build_jaxpr(closed, consts, jaxpr.invars, eqns, jaxpr.outvars)
 
 

@@ -65,6 +65,7 @@ from jax_clusterjit._compat.jaxprs import (
     call_equation,
     captured,
     close,
+    consts_of,
     derivative_rule,
     expand_high_primitives,
     is_plain_jit,

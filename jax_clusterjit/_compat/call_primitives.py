@@ -10,7 +10,7 @@ import jax
 from jax.extend import core as extend_core
 from jax.extend.core import ClosedJaxpr, Primitive, Var
 
-from jax_clusterjit._compat.jaxprs import build_jaxpr, trace_to_jaxpr
+from jax_clusterjit._compat.jaxprs import build_jaxpr, consts_of, trace_to_jaxpr
 from jax_clusterjit._compat.private import (
     JAX_VERSION,
     ad,
@@ -74,7 +74,7 @@ def bind_call(primitive: Primitive, jaxpr: ClosedJaxpr, *args: Any) -> list[Any]
 def pass_live_consts(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
     """A new jaxpr that takes the tracers and refs among its constants as leading inputs, and those."""
     jaxpr = closed.jaxpr
-    consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    consts = consts_of(closed)
     live = {
         var: consts.pop(var) for var in jaxpr.constvars if isinstance(consts[var], core.Tracer | core.Ref)
     }

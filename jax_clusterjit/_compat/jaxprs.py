@@ -42,6 +42,11 @@ def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
+def consts_of(closed: ClosedJaxpr) -> dict[Var, Any]:
+    """A new dictionary of the constants, as `build_jaxpr` takes them."""
+    return dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+
+
 def build_jaxpr(
     like: ClosedJaxpr,
     consts: dict[Var, Any],

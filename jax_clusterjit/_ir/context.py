@@ -14,7 +14,7 @@ import jax.core
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jax_clusterjit import _numpy
+from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
 
 MAX_FOLDED_ELEMENTS = 1 << 22
@@ -96,7 +96,7 @@ class Context:
 
     @functools.cached_property
     def _consts(self) -> dict[Var, Any]:
-        return dict(zip(self.jaxpr.jaxpr.constvars, self.jaxpr.consts, strict=True))
+        return _compat.consts_of(self.jaxpr)
 
     @functools.cached_property
     def _constant_vars(self) -> set[Var]:

@@ -80,7 +80,7 @@ class _Builder:
 
     def __init__(self, original: ClosedJaxpr) -> None:
         self._original = original
-        self._consts = dict(zip(original.jaxpr.constvars, original.consts, strict=True))
+        self._consts = _compat.consts_of(original)
         self._eqns: list[JaxprEqn] = []
         self._replaced: dict[Var, Atom] = {}
         self._changed = False

@@ -19,5 +19,5 @@ def flatten_call_graph(closed: ClosedJaxpr, caller: JaxprEqn | None = None) -> C
         if callees := bodies(eqn):
             eqn = with_bodies(eqn, [flatten_call_graph(callee.jaxpr, eqn) for callee in callees])
         eqns.append(eqn)
-    consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    consts = _compat.consts_of(closed)
     return _compat.build_jaxpr(closed, consts, jaxpr.invars, eqns, jaxpr.outvars)

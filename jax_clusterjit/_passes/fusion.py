@@ -55,7 +55,7 @@ def _fuse(closed: ClosedJaxpr) -> ClosedJaxpr:
             close(position)
         eqns.append(eqn)
     close(len(jaxpr.eqns))
-    consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    consts = _compat.consts_of(closed)
     return _compat.build_jaxpr(closed, consts, jaxpr.invars, eqns, jaxpr.outvars)
 
 

@@ -95,7 +95,7 @@ def index_inputs(jaxpr: ClosedJaxpr) -> list[int]:
 
 def _split(closed: ClosedJaxpr, fixed_inputs: Collection[int], immovable: frozenset[str]) -> Split:
     jaxpr = closed.jaxpr
-    consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    consts = _compat.consts_of(closed)
     # What needs no input at all is known too, but is XLA's to fold or to fuse.
     derived = {jaxpr.invars[number] for number in fixed_inputs}
     known = derived | set(consts)
@@ -173,7 +173,7 @@ def _among_others(branch: ClosedJaxpr, extras: Sequence[Sequence[Var]], number: 
         [Var(v.aval) for group in part for v in group] for part in (extras[:number], extras[number + 1 :])
     )
     invars = [*before, *jaxpr.invars[:count], *after, *jaxpr.invars[count:]]
-    consts = dict(zip(jaxpr.constvars, branch.consts, strict=True))
+    consts = _compat.consts_of(branch)
     return _compat.build_jaxpr(branch, consts, invars, jaxpr.eqns, jaxpr.outvars)
 
 

@@ -132,7 +132,7 @@ class _Planner:
             steps.append(step)
         outputs = jaxpr.outvars[:kept]
         unshared = frozenset(number for number, atom in enumerate(outputs) if memory.is_alone(atom, outputs))
-        consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        consts = _compat.consts_of(closed)
         return Layout(consts, jaxpr.invars, steps, jaxpr.outvars, unshared, overwrites)
 
     def _place_operation(

@@ -89,7 +89,7 @@ def _narrower_while(eqn: JaxprEqn, context: Context) -> Replacement | None:
         jaxpr = (closed := _compat.pruned(closed, used)).jaxpr
         split = len(jaxpr.invars) - len(carry)
         invars = jaxpr.invars[:split] + [jaxpr.invars[split + n] for n in fixed + changing]
-        consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        consts = _compat.consts_of(closed)
         return _compat.build_jaxpr(closed, consts, invars, jaxpr.eqns, jaxpr.outvars)
 
     constants = [carry[n] for n in fixed]

@@ -101,7 +101,7 @@ def _absorb_constants(closed: ClosedJaxpr, args: Sequence[Any]) -> tuple[ClosedJ
     }
     inputs = [var for var in jaxpr.invars if var not in known]
     if known:
-        consts = dict(zip(jaxpr.constvars, closed.consts, strict=True)) | known
+        consts = _compat.consts_of(closed) | known
         closed = _compat.build_jaxpr(closed, consts, inputs, jaxpr.eqns, jaxpr.outvars)
     return closed, tuple(operands[var] for var in inputs)
 

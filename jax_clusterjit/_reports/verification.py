@@ -143,7 +143,7 @@ def _prefix(closed: ClosedJaxpr, length: int) -> ClosedJaxpr:
     read = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns[length:] for atom in eqn.invars)]
     needed = {atom for atom in read if isinstance(atom, Var)}
     outvars = [var for eqn in jaxpr.eqns[:length] for var in eqn.outvars if var in needed]
-    consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    consts = _compat.consts_of(closed)
     return eliminate_dead_code(
         _compat.build_jaxpr(closed, consts, jaxpr.invars, jaxpr.eqns[:length], outvars)
     )

@@ -67,7 +67,7 @@ def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
             waits[follower] -= 1
             if not waits[follower]:
                 heapq.heappush(ready, priority(follower))
-    consts = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    consts = _compat.consts_of(closed)
     return _compat.build_jaxpr(closed, consts, closed.jaxpr.invars, order, closed.jaxpr.outvars)
 
 

@@ -57,7 +57,7 @@ def buffer_transfers(jaxpr: ClosedJaxpr) -> Buffered:
         buffered = _compat.trace_to_jaxpr(program, [jax.core.ShapedArray((), wire.WORD), *jaxpr.in_avals])
     parts = buffered.jaxpr
     if not (has_callbacks := bool(Context(buffered).consumers(parts.invars[0]))):
-        consts = dict(zip(parts.constvars, buffered.consts, strict=True))
+        consts = _compat.consts_of(buffered)
         buffered = _compat.build_jaxpr(buffered, consts, parts.invars[1:], parts.eqns, parts.outvars)
     if verifier.is_enabled():
         check_jaxpr(buffered.jaxpr)
