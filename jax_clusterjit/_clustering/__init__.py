@@ -12,7 +12,7 @@ base lie the layers that record more, or faster:
 """
 
 from jax_clusterjit._clustering.best_effort import BestEffort
+from jax_clusterjit._clustering.deferral.session import Layers
 from jax_clusterjit._clustering.observer import Cluster
-from jax_clusterjit._clustering.session import Layers
 
 __all__ = ["BestEffort", "Cluster", "Layers"]

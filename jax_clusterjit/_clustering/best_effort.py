@@ -1,19 +1,16 @@
 """`BestEffort`: the callable behind ``must_compile=False``."""
 
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-from jax_clusterjit._clustering.calls import callee
-from jax_clusterjit._clustering.escapes import resolve_all
-from jax_clusterjit._clustering.observer import Cluster, Observer
+from jax_clusterjit._clustering.deferral.plans import Plans
+from jax_clusterjit._clustering.deferral.session import Layers, Session, thread
+from jax_clusterjit._clustering.deferral.tape import contexts
+from jax_clusterjit._clustering.observer import Cluster, Notes, Observer
 from jax_clusterjit._clustering.placement import with_placement
-from jax_clusterjit._clustering.plans import Plans
 from jax_clusterjit._clustering.referee import Referee
-from jax_clusterjit._clustering.session import Layers, Session, thread
-from jax_clusterjit._clustering.tape import contexts
-from jax_clusterjit._compat import settings_key
+from jax_clusterjit._clustering.rewriting.calls import callee
 from jax_clusterjit._options import Options
 
 
@@ -45,43 +42,31 @@ class BestEffort:
 
     def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Cluster, Any]]:
         """Runs the function once, and lists its distinct clusters, each with its ``ClosedJaxpr``."""
-        context = contexts.find(settings_key())
+        context = contexts.current()
         if context is None:
             self(*args, **kwargs)
             return []
-        found: dict[Any, Any] = {}
-        outer, thread.session = thread.session, Observer(self._plans, self._layers, context, found)
+        notes = Notes()
+        outer, thread.session = thread.session, Observer(self._plans, self._layers, context, notes)
         try:
             self(*args, **kwargs)
         finally:
             thread.session = outer
-        return list(found.values())
+        return list(notes.found.values())
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        context = contexts.find(settings_key())
+        context = contexts.current()
         if context is None:
             return self._fun(*args, **kwargs)
         outer, referee = thread.session, self._referee
-        is_timed = self._is_refereed and not (outer and outer.is_observing)
+        is_timed = self._is_refereed and not (context.is_transformed or (outer and outer.is_observing))
         start = time.perf_counter()
         if is_timed and referee.prefers_plain:
             result = self._fun(*args, **kwargs)
             referee.note_plain(time.perf_counter() - start)
             return result
-        session = thread.session = (outer.nested if outer else Session)(self._plans, self._layers, context)
-        results = []
-        try:
-            results.append(callee(self._fun)(*args, **kwargs))
-        finally:
-            try:
-                session.finish(self._fun)
-            finally:
-                thread.session = outer
-            roots = (sys.exception(), *args, kwargs, self._fun, *session.functions.values())
-            resolve_all(session.stand_ins, results, roots)
-        if outer:
-            outer.saving += session.saving
-            outer.is_learning |= session.is_learning
+        session = (outer.nested if outer else Session)(self._plans, self._layers, context)
+        result = session.call(callee, self._fun, args, kwargs)
         if is_timed and not session.is_learning:
             referee.note_clustered(time.perf_counter() - start, session.saving)
-        return results[0]
+        return result

@@ -18,9 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_clusterjit import _compat
-from jax_clusterjit._clustering.lazy import Lazy, force, real
-from jax_clusterjit._clustering.memo import Trust, record_call, record_flat
-from jax_clusterjit._clustering.session import Session
+from jax_clusterjit._clustering.deferral.lazy import Lazy, force, real
+from jax_clusterjit._clustering.deferral.session import Session
+from jax_clusterjit._clustering.memo.lookup import record_call, record_flat
+from jax_clusterjit._clustering.memo.tracing import Trust
 from jax_clusterjit._compat import ArrayImpl
 
 # The least that eager JAX spends on a mask whose count is new.
@@ -186,9 +187,11 @@ def _split(array: Any, index: Any) -> tuple[tuple[Any, ...], Any, int] | None:
 
 def select(session: Session, array: Any, index: Any) -> Any:
     """``array[index]``, if the index has a mask or the array is a selection."""
+    if not session.layers.masks:
+        return NotImplemented
     if (entries := _entries(array)) and entries.axis == 0:
         return _select_further(session, entries, index)
-    parts = session.layers.masks and _split(array, index)
+    parts = _split(array, index)
     if not parts:
         return NotImplemented
     region, mask, axis = parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jax_clusterjit import _compat, _host, _scope
-from jax_clusterjit._clustering.escapes import resolve_arguments
-from jax_clusterjit._clustering.plans import MIN_CLUSTER_SIZE, Plan, Plans
-from jax_clusterjit._clustering.session import Layers, Session
-from jax_clusterjit._clustering.tape import Context, Operation, Tape, primitive_names
+from jax_clusterjit._clustering.deferral.escapes import resolve_arguments
+from jax_clusterjit._clustering.deferral.plans import MIN_CLUSTER_SIZE, Plan, Plans
+from jax_clusterjit._clustering.deferral.session import Layers, Session
+from jax_clusterjit._clustering.deferral.tape import Context, Operation, Tape, primitive_names
+from jax_clusterjit._options import Options
 
 _TRANSFERS = (_host.send_to_host, _host.recv_from_host, _host.host_compute)
 
@@ -42,23 +44,33 @@ class _ByLine(dict[Hashable, Any]):
         return super().get((key, _compat.current_line()), default)
 
 
+class Notes:
+    """What the sessions of one observed call share."""
+
+    def __init__(self) -> None:
+        self.found: dict[Hashable, tuple[Cluster, ClosedJaxpr]] = {}
+        self.located: set[Operation] = set()
+        self.operations: dict[Context, _ByLine] = collections.defaultdict(_ByLine)
+        self.plans: dict[Plans, Plans] = {}
+
+
 class Observer(Session):
     """Compiles nothing that it reports on, and leaves the function's own clusters as they were."""
 
     is_observing = True
 
-    def __init__(self, plans: Plans, layers: Layers, context: Context, found: dict[Hashable, Any]) -> None:
-        super().__init__(plans.for_observing(), layers, context)
-        self._found = found
-        self._located: set[Operation] = set()
-        self.own_operations = _ByLine()
-        self._tables: dict[Context, _ByLine] = {}
+    def __init__(self, plans: Plans, layers: Layers, context: Context, notes: Notes) -> None:
+        if plans not in notes.plans:
+            own = plans.for_observing()
+            notes.plans |= {plans: own, own: own}
+        super().__init__(notes.plans[plans], layers, context)
+        self._notes, self._found = notes, notes.found
         self._end: str | None = None
         self.use(context)
 
     def use(self, context: Context) -> None:
         super().use(context)
-        self.operations = self._tables.setdefault(context, _ByLine())
+        self.operations = self.own_operations = self._notes.operations[context.plain]
 
     def records(self, nesting: _scope.Nesting) -> bool:
         if self.tape.steps and _compat.is_eager() and nesting.compile != _is_compiled(self.tape):
@@ -88,8 +100,8 @@ class Observer(Session):
         self._found[key] = cluster._replace(runs=cluster.runs + 1), jaxpr
 
     def emit(self, operation: Operation, operands: Sequence[Any], call: Any = None) -> Any:
-        if operation not in self._located:
-            self._located.add(operation)
+        if operation not in self._notes.located:
+            self._notes.located.add(operation)
             operation.jaxpr = _made_here(operation.jaxpr)
         return super().emit(operation, operands, call)
 
@@ -115,8 +127,7 @@ class Observer(Session):
         super().leave(callee, args, kwargs)
         if any(callee is transfer for transfer in _TRANSFERS):
             self._note_transfer(callee.__name__)
-        options = getattr(callee, "_options", None) if type(callee).__name__ == "Jitted" else None
-        if (options and options.must_compile) or type(callee) is _compat.PjitFunction:
+        if type(callee) is _compat.PjitFunction or _must_compile(callee):
             self._note_must_compile(callee, *resolve_arguments(args, kwargs, "a call"))
 
     def _note_transfer(self, name: str) -> None:
@@ -140,7 +151,12 @@ class Observer(Session):
 
     def nested(self, plans: Plans, layers: Layers, context: Context) -> Session:
         super().nested(plans, layers, context)
-        return Observer(plans, layers, context, self._found)
+        return Observer(plans, layers, context, self._notes)
+
+
+def _must_compile(function: Any) -> bool:
+    options = inspect.getattr_static(function, "_options", None) and function._options
+    return isinstance(options, Options) and options.must_compile
 
 
 def _made_here(closed: ClosedJaxpr) -> ClosedJaxpr:

@@ -13,14 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_clusterjit._clustering import masks
-from jax_clusterjit._clustering.escapes import resolve_arguments
-from jax_clusterjit._clustering.lazy import Lazy, force, real
+from jax_clusterjit._clustering.deferral.escapes import resolve_arguments
+from jax_clusterjit._clustering.deferral.lazy import Lazy, force, real
+from jax_clusterjit._clustering.deferral.session import recording
 from jax_clusterjit._clustering.masks import Selection
-from jax_clusterjit._clustering.memo import Trust, record_call, record_flat
-from jax_clusterjit._clustering.session import recording
-from jax_clusterjit._compat import ArrayImpl, IndexUpdateRef, KeyArray
+from jax_clusterjit._clustering.memo.lookup import record_call, record_flat
+from jax_clusterjit._clustering.memo.tracing import Trust
+from jax_clusterjit._compat import TRANSFORMING_TRACERS, ArrayImpl, IndexUpdateRef, KeyArray
 
-_ARRAYS = frozenset({Lazy, Selection, ArrayImpl, KeyArray})
+_ARRAYS = frozenset({Lazy, Selection, ArrayImpl, KeyArray, *TRANSFORMING_TRACERS})
 _NUMERIC = (jax.Array, np.ndarray, np.generic, int, float, complex)
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -41,9 +42,8 @@ def run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     """Records a call of a library's pure function, or else makes it."""
     session = recording()
     if session is not None:
-        result = (
-            masks.apply(session, function, args, kwargs) if Selection in map(type, args) else NotImplemented
-        )
+        is_masked = session.layers.masks and Selection in map(type, args)
+        result = masks.apply(session, function, args, kwargs) if is_masked else NotImplemented
         if result is NotImplemented:
             result = record_call(session, function, args, kwargs, trust)
         if result is not NotImplemented:

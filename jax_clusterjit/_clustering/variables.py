@@ -26,6 +26,7 @@ class Variables:
             for name in writes([node.target])
         }
         arguments = {arg.arg for arg in ast.walk(function.args) if isinstance(arg, ast.arg)}
+        self._arguments = arguments
         self.own = variables - (hidden - arguments - writes(self._body))
         self.visible = self.own | set(code.co_freevars)
         names = [node.id if isinstance(node, ast.Name) else getattr(node, "attr", "") for node in self.nodes]
@@ -44,6 +45,21 @@ class Variables:
         """The variables that no other function can see, leaving aside the functions in ``without``."""
         closures = (node for node in walk(self._body, _CLOSURES, without) if isinstance(node, _CLOSURES))
         return self.own.difference(*map(reads, closures))
+
+    def maybe_unbound(self) -> set[str]:
+        return self.own & exposed(self._body, self._arguments)
+
+    def compared_by_identity(self) -> set[str]:
+        """The names beside an ``is`` that has no constant beside it."""
+        tests = (node for node in self.nodes if isinstance(node, ast.Compare))
+        return set().union(
+            *(
+                reads(test)
+                for test in tests
+                if isinstance(test.ops[0], (ast.Is, ast.IsNot))
+                and not isinstance(test.comparators[0], ast.Constant)
+            )
+        )
 
     def read_later(self, first: ast.AST, last: ast.AST) -> set[str]:
         """The names that may be read once the statements from ``first`` to ``last`` have run."""
@@ -106,6 +122,9 @@ def _follow(block: Sequence[ast.stmt], written: set[str], found: set[str]) -> se
             found |= reads(statement.iter if is_for else statement.test) - written
             _follow(statement.body, written | writes([statement.target] if is_for else []), found)
             _follow(statement.orelse, written, found)
+        elif isinstance(statement, ast.With):
+            found |= set().union(*map(reads, statement.items)) - written
+            _follow(statement.body, written | writes(statement.items), found)
         else:
             found |= reads(statement) - written
             written = written | writes(statement.targets if isinstance(statement, ast.Assign) else [])

@@ -47,6 +47,12 @@ from jax_clusterjit._compat.calls import (
     with_extras,
     with_leading_operands,
 )
+from jax_clusterjit._compat.deferral import (
+    ARRAY_MODULES,
+    PURE_MODULES,
+    TRANSFORMING_TRACERS,
+    is_transforming,
+)
 from jax_clusterjit._compat.definitions import definition, host_function, uses_default_generator
 from jax_clusterjit._compat.dimensions import (
     SymbolicDim,

@@ -25,11 +25,14 @@ from jax_clusterjit._numpy.table import (
     names_with,
     overwritable,
 )
+from jax_clusterjit._numpy.work import bytes_of, flops_of
 
 __all__ = [
     "Kernel",
     "Trait",
+    "bytes_of",
     "evaluate",
+    "flops_of",
     "has",
     "has_rule",
     "is_exact",

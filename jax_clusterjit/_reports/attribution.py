@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn
 
-from jax_clusterjit._reports.cost import bytes_of, flops_of
+from jax_clusterjit._numpy import bytes_of, flops_of
 from jax_clusterjit._reports.hlo import Instruction, Module
 from jax_clusterjit._reports.sites import Site, site_of
 

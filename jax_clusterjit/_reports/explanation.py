@@ -10,7 +10,7 @@ import jax.core
 from jax.extend.core import ClosedJaxpr
 
 from jax_clusterjit._clustering import Cluster
-from jax_clusterjit._clustering.tape import primitive_names
+from jax_clusterjit._clustering.deferral.tape import primitive_names
 from jax_clusterjit._compat import Call
 from jax_clusterjit._ir import source_line
 from jax_clusterjit._passes import pipeline, scatter

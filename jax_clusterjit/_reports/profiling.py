@@ -11,11 +11,10 @@ from jax.extend.core import JaxprEqn
 from jax_clusterjit._cache import clear_cache
 from jax_clusterjit._interpreter import Evaluator, pipeline
 from jax_clusterjit._jit import Jitted
-from jax_clusterjit._numpy import Kernel
+from jax_clusterjit._numpy import Kernel, bytes_of, flops_of
 from jax_clusterjit._passes.layout_assignment import Step
 from jax_clusterjit._reports import hlo, pictures
 from jax_clusterjit._reports.attribution import Attribution
-from jax_clusterjit._reports.cost import bytes_of, flops_of
 from jax_clusterjit._reports.layout import MAX_ROWS, Report, Table, quantity, short
 from jax_clusterjit._reports.program import Program
 from jax_clusterjit._reports.sites import Site, site_of

@@ -16,10 +16,9 @@ import numpy as np
 from jax_clusterjit import _numpy
 from jax_clusterjit._interpreter import Evaluator, Function
 from jax_clusterjit._interpreter.callbacks import EFFECTS
-from jax_clusterjit._numpy import Kernel, Trait
+from jax_clusterjit._numpy import Kernel, Trait, flops_of
 from jax_clusterjit._numpy.arrays import Type, widened
 from jax_clusterjit._passes.layout_assignment import Step
-from jax_clusterjit._reports.cost import flops_of
 from jax_clusterjit._reports.lineage import is_inexact
 from jax_clusterjit._reports.program import Program
 

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import hashlib
 import linecache
 import logging
 import pickle
@@ -15,11 +16,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.special
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_clusterjit as cj
-from tests.clustering.helpers import LAYERS, assert_same, best_effort, check, clusters, without_source
+from tests.clustering.helpers import (
+    LAYERS,
+    assert_same,
+    best_effort,
+    check,
+    clusters,
+    outcome,
+    without_source,
+)
 
 X = jnp.linspace(-1.0, 2.0, 6)
 Pair = collections.namedtuple("Pair", "first second")
@@ -180,6 +190,37 @@ def donation(x):
     return pending, donated, own.is_deleted()
 
 
+class Simulation:
+    def __init__(self, x, step=jax.jit(lambda v: v * 2, donate_argnums=0)):  # noqa: B008
+        self.step, self.x = step, step(x)
+
+    def __iter__(self):
+        for _ in range(3):
+            self.x = self.step(self.x)
+            yield self.x
+
+
+def donation_out_of_sight(x):
+    own, other = (jax.device_put(np.array(x)) for _ in range(2))
+    results = [work(own), (simulation := Simulation(own)).x + 1]
+    for state in simulation:
+        results.append(work(state))
+    states = iter(simulation)
+    results += [work(next(states)), work(next(states)), work(other), *map(simulation.step, [other])]
+    return results, [work(state) for _, state in enumerate(simulation)]
+
+
+def buffers(x):
+    print(end="")
+    return np.frombuffer(x * 2, np.float32), bytes(x * 4), hashlib.sha256(-x).hexdigest()
+
+
+def name_that_is_never_read(x):
+    if x[0] > 100:
+        scale = 2
+    return work(x) * 2 + sum([scale * v for v in []]) + 1
+
+
 def devices(x):
     there = jax.device_put(x, jax.devices()[1])
     elsewhere = jax.device_put(x, jax.devices()[2])
@@ -225,6 +266,7 @@ PROGRAMS = [
     *(branches, conversions, host_libraries, introspection, copies, indexing, weak_types, random_keys),
     *(mutation, numpy_buffer, errors, transformations, settings, donation, devices, meshes, generators),
     *(other_thread, recursion, host_values_through_jax, closures, references),
+    *(donation_out_of_sight, buffers, name_that_is_never_read),
 ]
 
 
@@ -379,6 +421,42 @@ def test_outer_transformations():
     for x in (X, -X) * 2:
         assert_same(jax.value_and_grad(f)(x), jax.value_and_grad(f.__wrapped__)(x))
     assert_same(jax.vmap(cj.jit(work, must_compile=False))(X), work(X))
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x * 1
+
+
+clip_gradient.defvjp(lambda x: (x * 1, None), lambda _, g: (g / g.max() if g.max() > 1 else g,))
+
+
+def branching_loss(x):
+    y = clip_gradient(work(x) * 3) * 5
+    scale = float(jax.lax.stop_gradient(y).max())
+    print(isinstance(y, jax.core.Tracer), isinstance(work(X), jax.core.Tracer))
+    while y.max() > 1:
+        y = jnp.tanh(y / 2) + x * 0.01
+    return jnp.log(y[y > 0]).sum() * scale, {"y": y}
+
+
+def test_clusters_are_compiled_under_an_outer_derivative():
+    wrapper = best_effort(branching_loss)
+    expected = outcome(jax.grad(branching_loss, has_aux=True), (X,))
+    for _ in range(3):
+        assert_same(outcome(jax.grad(wrapper, has_aux=True), (X,)), expected)
+    assert wrapper.compiled
+
+
+def test_function_that_a_transformation_or_a_solver_calls_back_is_clustered():
+    def mapped(x):
+        return jax.vmap(lambda v, s: work(v) * 2 if work(s).sum() > 0 else v, (0, None))(x, x)
+
+    def solved(x):
+        return scipy.optimize.brentq(lambda v: float(work(x * v).sum()) - 2, 0, 5, xtol=1e-5)
+
+    for f in (mapped, solved):
+        assert check(f, (X,), tolerance=1e-3).compiled
 
 
 def test_threads_share_one_function():

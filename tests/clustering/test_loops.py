@@ -108,7 +108,7 @@ def pytrees(x):
     params = start = {"w": x, "b": [x[0], 1.0]}
     while params["w"].sum() > 0.1:
         params = jax.tree.map(lambda p: p * 0.5, params)
-    return params, start, params is start
+    return params, start
 
 
 def updates(x):
@@ -126,9 +126,56 @@ def numpy_operand(x):
     return x
 
 
+def logs_of_arrays(x):
+    samples, pairs = [x], []
+    while len(samples) < 140:
+        x = jnp.roll(x, 1) * 0.99
+        if x[0] > x[1]:
+            samples.append(x)
+            pairs.append((len(samples), x[0]))
+        else:
+            samples.append(-x)
+    return samples, pairs
+
+
+def rows(x):
+    table = jnp.outer(jnp.arange(30.0), x)
+    for step, (row, other) in enumerate(zip(table, range(3, 28)), start=5):  # noqa: B905
+        x = x * 0.5 + row * math.cos(step) + other
+        if step == 12:
+            print(other, int(row[3]))
+        if x[0] > 100:
+            break
+    return x, step, row
+
+
+class Decay:
+    def __init__(self, x):
+        self.x, self.count, self.is_done, self.history = x, 0, False, []
+
+    def step(self):
+        self.x *= 0.7
+        self.count += 1
+        return self.x.sum()
+
+
+def changes_objects(x):
+    decay, state = Decay(x), {"best": [x[0], 0]}
+    best = state["best"]
+    while not decay.is_done:
+        decay.step()
+        state["best"][1] += 1
+        if decay.x[0] < 0.1:
+            state["best"][0] = decay.step() + best[1]
+        if decay.count == 4:
+            print(decay.count, best[1])
+        decay.is_done = bool(decay.x[0] < 1e-3)
+    return vars(decay), best
+
+
 ROLLED = [
     *(counters, break_and_else, break_and_continue, early_return, big_integers, nested, logs, changes_type),
-    *(pytrees, updates, numpy_operand),
+    *(pytrees, updates, numpy_operand, logs_of_arrays, rows, changes_objects),
 ]
 
 
@@ -182,6 +229,62 @@ def guards_an_endless_loop(x):
     return x
 
 
+def changes_what_it_made(x):
+    for _ in range(12):
+        options = [x, x / 2]
+        if x[0] < 0.3:
+            options += [x + 1]
+        x = options[-1]
+    return x
+
+
+def changes_a_class(x):
+    Decay.total = 0
+    while x[0] > 1e-3:
+        Decay.total += 1
+        x = x / 2
+    return Decay.total
+
+
+def changes_an_object_in_its_test(x):
+    decay = Decay(x)
+    while decay.step() > 1e-3:
+        pass
+    return vars(decay)
+
+
+def compares_with_false(x):
+    is_done = False
+    while is_done is False:
+        x = x * 0.7
+        is_done = bool(x[0] < 1e-3)
+    return x
+
+
+def formats_its_counter(x):
+    rates, step = {"5": 0.1}, 0
+    while x[0] > 1e-3:
+        x, step = x * rates.get(f"{step}", 0.6), step + 1
+    return x
+
+
+def compares_identities(x):
+    best = start = x
+    while x[0] > 1e-3:
+        x = x / 2
+        if x[0] > 100:
+            best = x
+    return best is start
+
+
+def leaves_a_product_to_numpy(x):
+    matrix = np.eye(4, dtype=np.float32)
+    while x[0] > 1e-3:
+        x = x / 2
+        y = matrix.dot(x)
+    return y
+
+
 def unbound(x):
     while x[0] > 3:
         x = last = x / 1.1
@@ -191,21 +294,31 @@ def unbound(x):
 @pytest.mark.parametrize(
     "program",
     [
-        *ROLLED,
-        raises,
-        shares_a_list,
-        mutates,
-        closure_reads_variable,
-        writes_to_numpy,
-        grows,
-        unbound,
-        guards_an_endless_loop,
+        *(*ROLLED, raises, shares_a_list, mutates, closure_reads_variable, writes_to_numpy, grows, unbound),
+        *(guards_an_endless_loop, changes_what_it_made, changes_a_class, changes_an_object_in_its_test),
+        *(compares_with_false, formats_its_counter, compares_identities, leaves_a_product_to_numpy),
     ],
 )
 def test_loop_acts_as_it_does_eagerly(program):
     check(program, (X,), (X * 20,), (X / 100,))
     if program in ROLLED:
         assert any("while" in cluster.primitives for cluster in clusters(program, X))
+
+
+def test_costly_branch_is_left_to_python():
+    def f(x, matrix):
+        for step in range(20):
+            x = jnp.sin(x)
+            if x[0] > 0 and step == 15:
+                x = x + (matrix @ matrix).mean()
+        return x
+
+    found = clusters(f, X, jnp.eye(128))
+    assert {("while" in each.primitives, "dot_general" in each.primitives) for each in found} >= {
+        (True, False)
+    }
+    assert not any({"while", "dot_general"} <= set(each.primitives) for each in found)
+    check(f, (X, jnp.eye(128)))
 
 
 def test_python_floats_are_exact():

@@ -147,10 +147,31 @@ def swallows_errors(x):
         return x
 
 
+class Suppress:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *error):
+        return True
+
+
+def suppresses_errors(x):
+    with Suppress():
+        x = x * float(x[0])
+    return x
+
+
+MATRIX = np.eye(6)
+
+
 @pytest.mark.parametrize(
     "helper",
     [
         swallows_errors,
+        suppresses_errors,
+        lambda x: MATRIX.dot(jnp.sin(x)),
+        lambda x: MATRIX.at[0].set(x),
+        lambda x: jnp.sin(x) * MATRIX.itemsize,
         lambda x: (x * 2, f"{(x > 0)}"),
         lambda x: {str(x > 0): x},
         lambda x: print("called") or x * 2,
@@ -166,6 +187,23 @@ def swallows_errors(x):
 )
 def test_helper_cannot_tell_that_it_was_traced(helper):
     check(with_branch(helper), (X,), (X + 1,))
+
+
+@pytest.mark.parametrize("numbers", [[0, 1, 2, 3], np.arange(4)])
+def test_number_in_a_key_is_not_traced(numbers):
+    def f(x):
+        biases = {"b1": x, "b3": -x}
+        for number in numbers:
+            x = (lambda n, v: jnp.tanh(v * 2) + biases.get(f"b{n}", 0.0))(number, x)
+            print(end="")
+        return x
+
+    check(f, (X,))
+
+
+def test_new_sentinel_is_new_on_each_call():
+    wrapper = best_effort(lambda x: (object(), jnp.sin(x) * 2))
+    assert wrapper(X)[0] is not wrapper(X)[0]
 
 
 def test_returned_argument_is_the_same_object():

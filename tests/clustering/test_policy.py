@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_clusterjit as cj
-from jax_clusterjit._clustering import plans
+from jax_clusterjit._clustering.deferral import plans
 from jax_clusterjit._clustering.referee import Referee
 from jax_clusterjit._ir import source_line
 from tests.clustering.helpers import assert_same, best_effort, check, clusters

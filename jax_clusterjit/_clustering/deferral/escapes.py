@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from jax_clusterjit._clustering.lazy import Lazy, force
-from jax_clusterjit._compat import ArrayImpl
+from jax_clusterjit._clustering.deferral.lazy import Lazy, force
+from jax_clusterjit._compat import TRANSFORMING_TRACERS, ArrayImpl
 
-_NOT_SEARCHED = frozenset({ArrayImpl, np.ndarray, int, float, bool, str, bytes, type(None), types.ModuleType})
+_NOT_SEARCHED = TRANSFORMING_TRACERS.union(
+    (ArrayImpl, np.ndarray, int, float, bool, str, bytes, type(None), types.ModuleType)
+)
 
 # A search looks at this many values, and more for each stand-in that it expects.
 _EFFORT = 256

@@ -4,7 +4,19 @@ import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jax_clusterjit._clustering import library
+import numpy as np
+
+from jax_clusterjit._clustering.memo import library
+
+
+class Opaque(Exception):
+    """A value cannot be described, or a call cannot be traced."""
+
+
+class NumPyType(tuple[tuple[int, ...], np.dtype]):
+    """The token of a NumPy array: its shape and dtype."""
+
+    __slots__ = ()
 
 
 class Same:
@@ -56,6 +68,19 @@ class _Builder:
         return value
 
 
+def fields_of(instance: Any) -> dict[str, Any]:
+    """What an instance holds, read without running any code of its class."""
+    state: Any = object.__getstate__(instance) or {}
+    return {**(state[0] or {}), **state[1]} if type(state) is tuple else state
+
+
+def set_field(instance: Any, name: str, value: Any) -> None:
+    if type(getattr(type(instance), name, None)) is types.MemberDescriptorType:
+        object.__setattr__(instance, name, value)
+    else:
+        object.__getattribute__(instance, "__dict__")[name] = value
+
+
 def join_itself(data: Any, children: list[Any]) -> Any:
     return data
 
@@ -84,7 +109,7 @@ def join_second(data: None, children: list[Any]) -> Any:
     return children[1]
 
 
-def join_dtype(data: Any, children: list[Any]) -> Any:
+def join_dtype(data: tuple[type, np.dtype], children: list[Any]) -> np.dtype:
     return data[1]
 
 
@@ -129,10 +154,7 @@ def join_instance(data: Any, children: list[Any]) -> Any:
     kind, names = data
     instance = object.__new__(kind)
     for name, child in zip(names, children, strict=True):
-        if isinstance(getattr(kind, name, None), types.MemberDescriptorType):
-            object.__setattr__(instance, name, child)
-        else:
-            object.__getattribute__(instance, "__dict__")[name] = child
+        set_field(instance, name, child)
     return instance
 
 

@@ -20,11 +20,18 @@ import numpy as np
 from jax import lax
 
 from jax_clusterjit import _compat
-from jax_clusterjit._clustering import scalars
-from jax_clusterjit._clustering.description import Description, Opaque, Traced
-from jax_clusterjit._clustering.loop_syntax import (
+from jax_clusterjit._clustering.loops import scalars
+from jax_clusterjit._clustering.loops.functions import scalar_callee
+from jax_clusterjit._clustering.loops.guesses import guessing
+from jax_clusterjit._clustering.loops.heap import Heap, Place
+from jax_clusterjit._clustering.loops.logs import Format
+from jax_clusterjit._clustering.loops.paths import Flag, Path, Variables, both, either, flatten, join, negate
+from jax_clusterjit._clustering.loops.rows import traced_item
+from jax_clusterjit._clustering.loops.scalars import Range, Scalar, number_of, wide
+from jax_clusterjit._clustering.loops.syntax import (
     CALLEE,
     ITEM,
+    OWNER,
     Append,
     Exit,
     If,
@@ -33,26 +40,13 @@ from jax_clusterjit._clustering.loop_syntax import (
     Test,
     length_of,
 )
-from jax_clusterjit._clustering.memo import MAX_EQUATIONS, is_unchanged
-from jax_clusterjit._clustering.parts import rebuild
-from jax_clusterjit._clustering.plans import bits
-from jax_clusterjit._clustering.scalars import Range, Scalar, number_of, wide
-
-LOG_CAPACITY = 128
+from jax_clusterjit._clustering.memo.copies import Traced
+from jax_clusterjit._clustering.memo.parts import Opaque, rebuild
+from jax_clusterjit._clustering.memo.tracing import MAX_EQUATIONS
 
 # XLA cannot be interrupted, so a loop comes back to Python after this many iterations.
 MAX_TRIPS = 1 << 14
 _MAX_UNROLLED = 16
-
-Variables = dict[str, Any]
-Flag = Any  # A Python bool, or a traced one.
-
-
-class Path(NamedTuple):
-    """A way through the statements so far: when it is taken, and the variables that it leaves."""
-
-    is_taken: Flag
-    variables: Variables
 
 
 class Rolled(NamedTuple):
@@ -61,48 +55,49 @@ class Rolled(NamedTuple):
     is_running: Flag  # It stopped short, for Python to go on.
 
 
-def both(a: Flag, b: Flag) -> Flag:
-    return False if a is False or b is False else b if a is True else a if b is True else a & b
+class Findings:
+    """What a trace learns too late to act on. A loop is traced until it adds nothing."""
 
+    def __init__(self) -> None:
+        self.places: dict[str, Place] = {}
+        self.formats: dict[str, Format] = {}
+        self.numbers: dict[int, int] = {}  # Of the statements that may not be reached, by their ids.
+        self.costly: set[int] = set()  # Those of them that are left to Python.
+        self.is_hopeless = False
 
-def either(a: Flag, b: Flag) -> Flag:
-    return True if a is True or b is True else b if a is False else a if b is False else a | b
-
-
-def negate(a: Flag) -> Flag:
-    return not a if type(a) is bool else ~a
-
-
-def buffer_of(log: str) -> str:
-    return f".buffer of {log}"
+    def count(self) -> int:
+        return len(self.places) + len(self.formats) + len(self.costly)
 
 
 class LoopTracer:
-    def __init__(self, reader: types.FunctionType, logs: Sequence[str], hazards: list[Any]) -> None:
+    def __init__(
+        self, reader: types.FunctionType, heap: Heap, findings: Findings, hazards: list[Any]
+    ) -> None:
         self.hazards = hazards
-        self.log_kinds: dict[str, type] = {}
-        self._log_starts: dict[str, Any] = {}
-        self._log_names = [name for log in logs for name in (length_of(log), buffer_of(log))]
+        self.buffers = {log: form.buffers() for log, form in findings.formats.items()}
+        self.refusals = 0  # How many ways could not be traced.
+        self._heap, self._findings = heap, findings
+        self._log_starts: Variables = {}
         self._reader = reader
         cells = zip(reader.__code__.co_freevars, reader.__closure__ or (), strict=True)
         self._globals = reader.__globals__ | {name: cell.cell_contents for name, cell in cells}
-        self._globals[CALLEE] = functools.partial(scalars.scalar_callee, hazards)
+        self._globals[CALLEE] = functools.partial(scalar_callee, hazards)
+        self._globals[OWNER] = heap.check_owner
         # One dictionary throughout, so that a lambda sees later assignments as it does in Python.
         self._namespace: Variables = {}
         self._exits: Flag = False
+        self._branches = 0  # How many branches on traced values are open.
         self._breaks: list[Path] = []
         self._continues: list[Path] = []
         self._counters = itertools.count()
 
-    def open_log(self, log: str, length: Any) -> Variables:
-        self._log_starts[log] = length
-        with wide():
-            buffer = Scalar(jnp.zeros(LOG_CAPACITY, np.float64), float, self.hazards)
-        return {length_of(log): length, buffer_of(log): buffer}
-
-    def run(self, loop: Loop, variables: Variables, span: Range | None) -> Rolled:
-        """The outermost loop, from the start of an iteration."""
-        counted = span and _Counted(span, next(self._counters))
+    def run(
+        self, loop: Loop, variables: Variables, lengths: Variables, span: Range | None, source: Any
+    ) -> Rolled:
+        """The outermost loop, from the start of an iteration. ``lengths`` are those of its logs."""
+        self._log_starts = lengths
+        variables = variables | self._heap.variables() | {length_of(log): n for log, n in lengths.items()}
+        counted = span and _Counted(span, source, next(self._counters))
         path = Path(True, variables | (counted.start() if counted else {}))
         enters = self._enters(loop, counted, path)
         self._note_hazards(True)
@@ -127,6 +122,7 @@ class LoopTracer:
                 if is_taken is True:
                     raise
                 self._exits, path = either(self._exits, is_taken), None
+                self.refusals += 1
                 self.hazards.clear()
             self._note_hazards(is_taken)
         return path
@@ -135,17 +131,32 @@ class LoopTracer:
         self._exits = either(self._exits, both(is_taken, functools.reduce(either, self.hazards, False)))
         self.hazards.clear()
 
-    def _evaluate(self, code: types.CodeType, variables: Variables) -> Any:
+    def _execute(self, code: types.CodeType, variables: Variables) -> Any:
         self._namespace.clear()
         self._namespace.update(self._globals | variables)
-        return eval(code, self._namespace)
+        with self._heap.holding(variables):
+            if not (self._branches or self._continues):
+                return eval(code, self._namespace)
+            number = self._findings.numbers.setdefault(id(code), len(self._findings.numbers))
+            if number in self._findings.costly:
+                raise Opaque
+            with guessing(number):
+                return eval(code, self._namespace)
+
+    def _evaluate(self, code: types.CodeType, variables: Variables) -> Any:
+        """The value of an expression that stores nothing."""
+        value = self._execute(code, variables)
+        if any(new is not variables[name] for name, new in self._heap.variables().items()):
+            raise Opaque
+        return value
 
     def _statement(self, statement: Any, path: Path) -> Path | None:
         match statement:
             case types.CodeType():
-                self._evaluate(statement, path.variables)
+                self._execute(statement, path.variables)
                 names = (*path.variables, *(name for name in statement.co_names if name not in self._globals))
-                return Path(path.is_taken, {n: self._namespace[n] for n in names if n in self._namespace})
+                variables = {name: self._namespace[name] for name in names if name in self._namespace}
+                return Path(path.is_taken, variables | self._heap.variables())
             case If():
                 return self._if(statement, path)
             case Loop():
@@ -179,57 +190,23 @@ class LoopTracer:
         if type(condition) is bool:
             return self._block(statement.body if condition else statement.orelse, path)
         sides = ((statement.body, condition), (statement.orelse, ~condition))
+        self._branches += 1
         ends = [self._block(block, Path(both(path.is_taken, flag), path.variables)) for block, flag in sides]
-        return self._join([end for end in ends if end])
+        self._branches -= 1
+        return join([end for end in ends if end], self.hazards)
 
     def _append(self, log: str, value: Any, path: Path) -> Path:
-        if self.log_kinds.setdefault(log, scalars.kind_of(value)) is not scalars.kind_of(value):
+        entry = flatten([value], self.hazards)
+        form = self._findings.formats.setdefault(log, Format.of(entry))
+        if form.key != entry.key:
             raise Opaque
-        length, buffer = path.variables[length_of(log)], path.variables[buffer_of(log)]
-        number, position = number_of(value), (length - self._log_starts[log]).number
-        with wide():
-            self.hazards.append(position >= LOG_CAPACITY)
-            written = lax.dynamic_update_index_in_dim(buffer.number, number, position.astype(np.int32), 0)
-        changes = {length_of(log): length + 1, buffer_of(log): Scalar(written, float, self.hazards)}
-        return Path(path.is_taken, path.variables | changes)
-
-    # Joins
-
-    def _join(self, paths: Sequence[Path]) -> Path | None:
-        """Paths that exclude each other, as one. A variable that they cannot agree on is left out."""
-        if not paths:
-            return None
-        *others, joined = paths
-        for other in others:
-            variables = {}
-            for name in sorted(other.variables.keys() & joined.variables.keys()):
-                with contextlib.suppress(Opaque):
-                    variables[name] = self._select(
-                        other.is_taken, other.variables[name], joined.variables[name]
-                    )
-            joined = Path(either(other.is_taken, joined.is_taken), variables)
-        return joined
-
-    def _select(self, condition: Flag, yes: Any, no: Any) -> Any:
-        if yes is no:
-            return yes
-        a, b = self._flatten([yes]), self._flatten([no])
-        # A copy of a list would not be the list that other names refer to.
-        if a.key != b.key or a.mutable:
-            raise Opaque
-        arrays = [
-            x if x is y else lax.select(condition, x, y) for x, y in zip(a.arrays, b.arrays, strict=True)
-        ]
-        pairs = zip(a.scalars, b.scalars, strict=True)
-        chosen = [x if _is_same(x, y) else scalars.select(condition, x, y, self.hazards) for x, y in pairs]
-        return rebuild(a.key, arrays, chosen)[0]
-
-    def _flatten(self, values: Sequence[Any]) -> Description:
-        lifted = [Scalar(number_of(x), bool, self.hazards) if type(x) is bool else x for x in values]
-        description = Traced().add(lifted)
-        if description.has_closure or description.has_numpy:
-            raise Opaque
-        return description
+        length = path.variables[length_of(log)]
+        if log in self.buffers:
+            position = length - self._log_starts[log]
+            self.hazards.append(scalars.truth(position >= form.capacity))
+            written = form.write(self.buffers[log], entry, position.number, path.is_taken)
+            self.buffers = self.buffers | {log: written}
+        return Path(path.is_taken, path.variables | {length_of(log): length + 1})
 
     # Loops
 
@@ -240,9 +217,12 @@ class LoopTracer:
             self._note_hazards(path.is_taken)
             if type(items) is range and (len(items) > _MAX_UNROLLED or loop.can_break):
                 items = Range(items.start, items.stop, items.step)
+            source = None
+            if isinstance(items, jax.Array) and (len(items) > _MAX_UNROLLED or loop.can_break):
+                items, source = Range(0, len(items), 1), items
             if type(items) is not Range:
                 return self._unroll(loop, list(itertools.islice(items, _MAX_UNROLLED + 1)), path)
-            counted = _Counted(items, next(self._counters))
+            counted = _Counted(items, source, next(self._counters))
             path = Path(path.is_taken, path.variables | counted.start())
         enters = both(path.is_taken, self._enters(loop, counted, path))
         self._note_hazards(path.is_taken)
@@ -254,7 +234,7 @@ class LoopTracer:
             # A variable may get its first value, or its lasting type, in the first iteration.
             after, goes_on = self._iterate(loop, counted, Path(enters, path.variables))
             skipped = [] if enters is path.is_taken else [path]
-            joined: Any = self._join([Path(enters, after), *skipped])
+            joined: Any = join([Path(enters, after), *skipped], self.hazards)
             return self._nested(loop, counted, Path(path.is_taken, joined.variables), goes_on)
 
     def _nested(self, loop: Loop, counted: _Counted | None, path: Path, enters: Flag) -> Path:
@@ -271,6 +251,9 @@ class LoopTracer:
             after, _ = self._iterate(loop, None, Path(path.is_taken, path.variables | {ITEM: item}))
             path = Path(path.is_taken, after)
         return path
+
+    def _carried(self, loop: Loop) -> list[str]:
+        return [*loop.carried, *self._heap.variables(), *map(length_of, self._log_starts)]
 
     def _enters(self, loop: Loop, counted: _Counted | None, path: Path) -> Flag:
         if counted:
@@ -291,13 +274,13 @@ class LoopTracer:
             path = Path(path.is_taken, path.variables | counted.take(path.variables))
         with self._own_jumps():
             end = self._block(loop.body, path)
-            end = self._join([*self._continues, end] if end else self._continues)
+            end = join([*self._continues, end] if end else self._continues, self.hazards)
             breaks = self._breaks
         goes_on = both(end.is_taken, self._enters(loop, counted, end)) if end else False
         self._note_hazards(end.is_taken if end else False)
         for broken in breaks:
-            joined: Any = self._join([broken, end] if end else [broken])
-            if end is None or all(name in joined.variables for name in loop.carried):
+            joined: Any = join([broken, end] if end else [broken], self.hazards)
+            if end is None or all(name in joined.variables for name in self._carried(loop)):
                 end = joined
             else:
                 self._exits = either(self._exits, broken.is_taken)
@@ -308,9 +291,9 @@ class LoopTracer:
     def _roll(
         self, loop: Loop, counted: _Counted | None, variables: Variables, enters: Flag, is_outermost: bool
     ) -> Rolled:
-        names = [*loop.carried, *self._log_names, *([counted.name] if counted else ())]
-        start = self._flatten([variables[name] for name in names])
-        if start.mutable and not is_outermost:
+        names = [*self._carried(loop), *([counted.name] if counted else ())]
+        start = flatten([variables[name] for name in names], self.hazards)
+        if self._heap.is_stored_to(start.mutable) or (start.mutable and not is_outermost):
             raise Opaque
         x64 = jax.enable_x64.value
 
@@ -321,48 +304,42 @@ class LoopTracer:
 
         def body(state: tuple[Any, ...]) -> tuple[Any, ...]:
             _compat.limit_equations(MAX_EQUATIONS)
-            (arrays, numbers), trips = state[:2]
-            self._exits = False
+            (arrays, numbers), trips, _, _, self.buffers = state
+            self._exits, self._branches = False, 0
             with jax.enable_x64(x64):
                 before = unflatten(arrays, numbers)
-                reachable = [self._reader, *before.values()]
-                everything = Traced().add(reachable)
+                older = Traced().add([self._reader, *before.values()]).mutable
                 after, goes_on = self._iterate(loop, counted, Path(True, before))
-                end = self._flatten([after[name] for name in names])
-                if end.key != start.key or not is_unchanged(everything, reachable):
-                    raise Opaque
-                if {id(x) for x in end.mutable} & {id(x) for x in everything.mutable} or self._exits is True:
+                end = flatten([after[name] for name in names], self.hazards)
+                if end.key != start.key or self._exits is True or {*map(id, end.mutable)} & {*map(id, older)}:
                     raise Opaque
             new, exits = (end.arrays, [number_of(x) for x in end.scalars]), self._exits
             if exits is not False:
                 new = jax.tree.map(functools.partial(lax.select, exits), (arrays, numbers), new)
             exits = jnp.asarray(exits)
-            return new, trips + ~exits, goes_on & ~exits, exits
+            return new, trips + ~exits, goes_on & ~exits, exits, self.buffers
 
-        outer_exits = self._exits
+        outer = self._exits, self._branches, self.buffers
         try:
             state = ((start.arrays, [number_of(x) for x in start.scalars]), np.int32(0), enters, False)
             with wide():
-                (arrays, numbers), trips, goes_on, exits = lax.while_loop(
-                    lambda state: state[2] & (state[1] < MAX_TRIPS), body, state
+                (arrays, numbers), trips, goes_on, exits, buffers = lax.while_loop(
+                    lambda state: state[2] & (state[1] < MAX_TRIPS), body, (*state, self.buffers)
                 )
         finally:
-            self._exits = outer_exits
+            self._exits, self._branches, self.buffers = outer
             self.hazards.clear()
         if [jax.typeof(x) for x in arrays] != [jax.typeof(x) for x in start.arrays]:
             raise Opaque
+        self.buffers = buffers
         return Rolled(unflatten(arrays, numbers), trips, goes_on | exits)
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (Scalar not in (type(a), type(b)) and bits(a) == bits(b))
-
-
 class _Counted:
-    """A loop over a range, as a ``while`` on a hidden variable."""
+    """A loop over `Rows`, as a ``while`` on a hidden variable."""
 
-    def __init__(self, span: Range, number: int) -> None:
-        self._span = span
+    def __init__(self, span: Range, source: Any, number: int) -> None:
+        self._span, self._source = span, source
         self.name = f".counter {number}"
 
     def start(self) -> Variables:
@@ -373,4 +350,5 @@ class _Counted:
         return scalars.truth(position < stop if step > 0 else position > stop)
 
     def take(self, variables: Variables) -> Variables:
-        return {ITEM: variables[self.name], self.name: variables[self.name] + self._span.step}
+        position = variables[self.name]
+        return {ITEM: traced_item(self._source, position), self.name: position + self._span.step}

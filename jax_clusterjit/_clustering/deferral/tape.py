@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jax_clusterjit import _compat
-from jax_clusterjit._clustering.lazy import Lazy
+from jax_clusterjit._clustering.deferral.lazy import Lazy
 from jax_clusterjit._ir.bodies import CALLS, bodies
 
 # What an eager operation costs beyond its arithmetic: a dispatch, and a trip through memory.
@@ -90,10 +90,13 @@ def _is_promotion(eqn: JaxprEqn) -> bool:
 class Context:
     """One state of JAX's settings, and the operations that were traced in it."""
 
-    def __init__(self, key: Hashable) -> None:
+    def __init__(self, key: Hashable, plain: Context | None = None) -> None:
+        """Under ``grad`` or ``vmap``, ``plain`` is the same state without them."""
         self.key = key
         self.saved = _compat.save_settings()
-        self.operations: dict[Hashable, Any] = {}
+        self.is_transformed = plain is not None
+        self.plain = plain or self
+        self.operations: dict[Hashable, Any] = plain.operations if plain else {}
 
 
 class _Contexts:
@@ -113,6 +116,15 @@ class _Contexts:
                 self._by_key.clear()
             context = self._by_key[key] = Context(key)
         self._latest = context
+        return context
+
+    def current(self) -> Context | None:
+        """The context for a call that starts now. A transformed one ends with that call."""
+        key = _compat.settings_key()
+        context = self.find(key)
+        if context is None and _compat.is_transforming():
+            plain = _compat.eagerly(lambda: self.find(_compat.settings_key()))
+            return plain and Context(key, plain)
         return context
 
     def cache_clear(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -10,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_clusterjit import _compat, _scope
-from jax_clusterjit._clustering.lazy import Lazy, force
-from jax_clusterjit._clustering.plans import Plan, Plans
-from jax_clusterjit._clustering.tape import LARGE_INPUT, Context, Operation, Tape, contexts
-from jax_clusterjit._compat import settings_key
+from jax_clusterjit._clustering.deferral.escapes import resolve_all
+from jax_clusterjit._clustering.deferral.lazy import Lazy, force
+from jax_clusterjit._clustering.deferral.plans import Plan, Plans
+from jax_clusterjit._clustering.deferral.tape import LARGE_INPUT, Context, Operation, Tape, contexts
+from jax_clusterjit._compat import TRANSFORMING_TRACERS, settings_key
 
 # Past this many primitives a tape is cut where it starts to repeat, so that a loop gives few clusters.
 _LONG_TAPE = 96
@@ -62,7 +64,8 @@ class Session:
 
     def __init__(self, plans: Plans, layers: Layers, context: Context) -> None:
         self.plans = plans
-        self.layers = layers
+        # A compiled loop has no reverse derivative, and the entries that a mask hides would spoil one.
+        self.layers = layers._replace(masks=False, loops=False) if context.is_transformed else layers
         self.context = context
         self.operations = context.operations
         self.own_operations = plans.operations
@@ -76,13 +79,30 @@ class Session:
         self.is_learning = False
         self._prune_at = 256
 
+    def call(self, callee: Callable[[Any], Any], function: Any, args: Any, kwargs: Any) -> Any:
+        """Runs ``callee(function)`` in this session, and leaves real arrays wherever it put stand-ins."""
+        outer, thread.session, results = thread.session, self, []
+        try:
+            results.append(callee(function)(*args, **kwargs))
+        finally:
+            try:
+                self.finish(function)
+            finally:
+                thread.session = outer
+            roots = (sys.exception(), *args, kwargs, function, *self.functions.values())
+            resolve_all(self.stand_ins, results, roots)
+        if outer:
+            outer.saving += self.saving
+            outer.is_learning |= self.is_learning
+        return results[0]
+
     def adapt(self, key: Hashable) -> bool:
         """Follows a change of settings or scopes. False if operations must run eagerly."""
         nesting = _scopes.nesting
         if not self.records(nesting):
             return False
         if key != self.context.key:
-            context = contexts.find(key)
+            context = None if self.context.is_transformed else contexts.find(key)
             if context is None:
                 return False
             self.flush("a change of JAX's settings")
@@ -130,11 +150,12 @@ class Session:
             slot = tape.slots.get(id(value))
             if slot is None:
                 slot = ~len(tape.inputs)
-                if (value.is_deleted() or value._committed) and not self._place(value, slot):
+                is_array = type(value) not in TRANSFORMING_TRACERS
+                if is_array and (value.is_deleted() or value._committed) and not self._place(value, slot):
                     return NotImplemented
                 tape.inputs.append(value)
                 tape.slots[id(value)] = slot
-                if operation.has_large_operand and value.nbytes >= LARGE_INPUT:
+                if operation.has_large_operand and is_array and value.nbytes >= LARGE_INPUT:
                     tape.large += (slot,)
             step.append(slot)
         tape.steps.append(tuple(step))
@@ -227,7 +248,7 @@ class Session:
         return "a call"
 
     def nested(self, plans: Plans, layers: Layers, context: Context) -> Session:
-        """The session of a best-effort function that this one calls."""
+        """The session of a best-effort function, or of a callback, that runs inside this one."""
         self.flush("a call of another best-effort function")
         return Session(plans, layers, context)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jax_clusterjit import _compat
-from jax_clusterjit._clustering.tape import Operation, Schedule, Tape
+from jax_clusterjit._clustering.deferral.tape import Operation, Schedule, Tape
 
 # A smaller cluster saves so little that it must first have run often. A lone operation saves nothing.
 MIN_CLUSTER_SIZE = 4

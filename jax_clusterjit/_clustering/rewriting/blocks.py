@@ -15,9 +15,10 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jax_clusterjit._clustering import library, memo, operators
-from jax_clusterjit._clustering.description import Block
-from jax_clusterjit._clustering.purity import code_of
+from jax_clusterjit._clustering import operators
+from jax_clusterjit._clustering.memo import library, lookup
+from jax_clusterjit._clustering.memo.description import Block
+from jax_clusterjit._clustering.memo.purity import code_of
 from jax_clusterjit._clustering.variables import (
     DEFINITIONS,
     Variables,
@@ -26,6 +27,7 @@ from jax_clusterjit._clustering.variables import (
     is_names,
     parameters,
     reads,
+    walk,
     writes,
 )
 
@@ -35,6 +37,7 @@ _MIN_OPERATIONS = 3
 _FREE_BUILTINS = (abs, enumerate, len, list, range, reversed, sum, tuple, zip)
 _CONTAINERS = (ast.Tuple, ast.List, ast.Dict, ast.Slice, ast.Starred, ast.keyword)
 _TESTS_OF_IDENTITY = (ast.Is, ast.IsNot, ast.In, ast.NotIn)
+_SKIPPABLE = (ast.ListComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)  # Their names may never be read.
 _UNKNOWN = object()
 _RESULT = ".block"
 
@@ -53,6 +56,7 @@ class BlockFinder(ast.NodeTransformer):
         self._name = function.__code__.co_name
         self._variables = variables
         self._private = variables.private()
+        self._maybe_unbound = variables.maybe_unbound()
         self._hook = hook
         self._values = function.__builtins__ | function.__globals__
         for name in variables.visible:
@@ -127,13 +131,16 @@ class BlockFinder(ast.NodeTransformer):
         chains = _Chains(self._lookup, exposed(body))
         body = [chains.visit(statement) for statement in body]
         names = sorted(exposed(body))
+        skippable = (node for node in walk(body) if isinstance(node, _SKIPPABLE))
+        if not self._maybe_unbound.isdisjoint(set().union(*map(reads, skippable))):
+            return None
         definition = ast.copy_location(ast.FunctionDef(self._name, parameters(names), body, []), place)
         module = ast.fix_missing_locations(ast.Module([definition], []))
         function = types.FunctionType(inner_code(compile(module, self._filename, "exec")), {})
         if not code_of(function).may_be_pure:
             return None
         args = [chains.found.get(name) or ast.Name(name, ast.Load()) for name in names]
-        return self._hook(place, functools.partial(memo.record_block, Block(function)), *args)
+        return self._hook(place, functools.partial(lookup.record_block, Block(function)), *args)
 
     def _lookup(self, node: ast.AST) -> Any:
         """The value that a name, or a module's attribute, has now."""

@@ -1,7 +1,8 @@
-"""Reads a ``while`` or ``for`` statement into a small tree that `loop_tracer.py` can run on tracers.
+"""Reads a ``while`` or ``for`` statement into a small tree that `tracer.py` can run on tracers.
 
-Only assignments to names, ``if``, loops, ``break``, ``continue`` and ``list.append`` are kept. A block with
-any other statement becomes an `Exit`: an iteration that reaches it is dropped and done again by Python.
+Assignments, ``if``, loops, ``break``, ``continue`` and ``list.append`` are kept. So are the stores to an
+object and the calls of its methods, if every iteration has one. A block with any other statement becomes an
+`Exit`: an iteration that reaches it is dropped and done again by Python.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from jax_clusterjit._clustering.variables import (
 )
 
 CALLEE = ".callee"
+OWNER = ".owner"
 ITEM = ".item"
 
 
@@ -82,7 +84,7 @@ def outline_loops(variables: Variables, filename: str) -> dict[ast.AST, Outline]
     """The loops of a function that might be compiled whole."""
     outlines = {}
     for node in variables.nodes:
-        if isinstance(node, ast.While) or (isinstance(node, ast.For) and isinstance(node.target, ast.Name)):
+        if isinstance(node, ast.While) or (isinstance(node, ast.For) and is_names(node.target)):
             with contextlib.suppress(_Unsupported):
                 outlines[node] = _Reader(variables, filename).outline(node)
     return outlines
@@ -97,13 +99,45 @@ def _appended_to(statement: ast.AST) -> str | None:
 
 def _is_kept(statement: ast.stmt) -> bool:
     match statement:
-        case ast.Assign(targets):
-            return all(map(is_names, targets))
-        case ast.AugAssign(target) | ast.For(target, orelse=[]):
+        case ast.Assign() | ast.AugAssign():
+            return all(is_names(target) or _root(target) for target in _targets(statement))
+        case ast.For(target, orelse=[]):
             return is_names(target)
+        case ast.Expr(ast.Call(ast.Attribute() as method)):
+            return bool(_root(method))
         case ast.If() | ast.Assert() | ast.While(orelse=[]) | ast.Break() | ast.Continue() | ast.Pass():
             return True
-    return _appended_to(statement) is not None
+    return False
+
+
+def _targets(statement: Any) -> list[Any]:
+    pending = [*statement.targets] if isinstance(statement, ast.Assign) else [statement.target]
+    for target in pending:
+        pending += getattr(target, "elts", ())
+    return [target for target in pending if not hasattr(target, "elts")]
+
+
+def _root(node: ast.AST) -> str | None:
+    """The ``a`` of ``a.b[c]``."""
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _owners(statement: ast.stmt) -> set[Any]:
+    """The names of the objects that ``statement`` itself stores to, or calls a method of."""
+    match statement:
+        case ast.Assign() | ast.AugAssign():
+            return {_root(target) for target in _targets(statement) if not is_names(target)}
+        case ast.Expr(ast.Call(method)) if not _appended_to(statement):
+            return {_root(method)}
+    return set()
+
+
+def _loaded(target: Any) -> ast.expr:
+    load = copy.copy(target)
+    load.ctx = ast.Load()
+    return load
 
 
 class _Reader:
@@ -113,15 +147,21 @@ class _Reader:
         self._expressions: list[ast.expr] = []
         self._written: set[str] = set()
         self._logs: set[str] = set()
+        self._owners: set[str] = set()
 
     def outline(self, node: ast.While | ast.For) -> Outline:
-        if any(isinstance(each, (ast.NamedExpr, ast.Yield, ast.Await)) for each in ast.walk(node)):
+        if any(
+            isinstance(each, (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)) for each in ast.walk(node)
+        ):
             raise _Unsupported
         self._logs = {
             name for each in ast.walk(node) if (name := _appended_to(each))
         } & self._variables.visible
         self._logs -= writes([node])
+        self._owners = set().union(*map(_owners, node.body))
         loop = self._loop(node, is_outermost=True)
+        if not self._variables.compared_by_identity().isdisjoint(loop.carried):
+            raise _Unsupported
         if isinstance(loop.body[0], Exit) or self._written - self._variables.private(without=node):
             raise _Unsupported
         logs = tuple(sorted(self._logs))
@@ -162,7 +202,7 @@ class _Reader:
             is_refused = (log and log not in self._logs) or (
                 isinstance(statement, ast.Break) and not may_break
             )
-            if is_refused or not _is_kept(statement):
+            if is_refused or not (_is_kept(statement) and _owners(statement) <= self._owners):
                 return [Exit()]
         return [self._statement(statement, may_break) for statement in block]
 
@@ -177,12 +217,14 @@ class _Reader:
                 return self._statement(ast.If(test, [body], [orelse]), may_break)
             case ast.Assign() | ast.AugAssign():
                 self._written |= writes([statement])
-                self._expressions.append(statement.value)
+                stored = [_loaded(target) for target in _targets(statement) if not is_names(target)]
+                self._expressions += [statement.value, *stored]
                 return self._compile(statement, statement)
             case ast.While() | ast.For():
                 return self._loop(statement)
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name(log)), [value])):
-                return Append(log, self._expression(value))
+            case ast.Expr(ast.Call() as call):
+                log = _appended_to(statement)
+                return Append(log, self._expression(call.args[0])) if log else self._expression(call)
         return statement
 
     def _test(self, test: ast.expr) -> Test:
@@ -212,7 +254,10 @@ class _Reader:
 
 
 class _Calls(ast.NodeTransformer):
-    """Passes each function that is called through `CALLEE`, and reads the length of a log from a variable."""
+    """Passes what is called through `CALLEE` and what is stored to through `OWNER`.
+
+    The length of a log is read from a variable.
+    """
 
     def __init__(self, logs: set[str]) -> None:
         self._logs = logs
@@ -224,3 +269,11 @@ class _Calls(ast.NodeTransformer):
         self.generic_visit(node)
         node.func = ast.Call(ast.Name(CALLEE, ast.Load()), [node.func], [])
         return node
+
+    def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store):
+            node.value = ast.Call(ast.Name(OWNER, ast.Load()), [node.value], [])
+        return node
+
+    visit_Subscript = visit_Attribute

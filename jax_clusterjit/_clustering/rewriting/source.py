@@ -17,12 +17,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax_clusterjit._clustering import loop_syntax, operators
-from jax_clusterjit._clustering.blocks import BlockFinder
-from jax_clusterjit._clustering.loops import LoopSite
+from jax_clusterjit._clustering import operators
+from jax_clusterjit._clustering.loops import rows, syntax
+from jax_clusterjit._clustering.loops.launch import LoopSite
+from jax_clusterjit._clustering.rewriting.blocks import BlockFinder
 from jax_clusterjit._clustering.variables import DEFINITIONS, Variables
 
-SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+Hook = Callable[[Any], Any]
 
 _OPERATOR_NAMES = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv"},
@@ -56,27 +57,30 @@ for TARGET in RUN.iterate(ITERABLE):
         try: CARRIED = RUN.advance(CARRIED, INVARIANT)
         except UNBOUND: pass
         if RUN.is_done: continue
-        TARGET = RUN.position
+        TARGET = RUN.item
     BODY
 else:
     ELSE
 """
 
 
-def rewrite(function: types.FunctionType, callee: Callable[[Any], Any]) -> types.CodeType | None:
-    """The rewritten code of ``function``, or None if the source that it was compiled from is not at hand."""
+def rewrite(function: types.FunctionType, callee: Hook, guarded: Hook) -> types.CodeType | None:
+    """The rewritten code of ``function``, or None if the source that it was compiled from is not at hand.
+
+    What it calls goes through ``callee``, and what it iterates over through ``guarded``.
+    """
     # The compiler's warnings were given when the source was first compiled.
     with _lock, warnings.catch_warnings(action="ignore"):
         try:
-            return _rewrite(function, callee)
+            return _rewrite(function, _Transformer(function, callee, guarded))
         except (SyntaxError, ValueError, RecursionError):
             return None
 
 
-def _rewrite(function: types.FunctionType, callee: Callable[[Any], Any]) -> types.CodeType | None:
+def _rewrite(function: types.FunctionType, transformer: "_Transformer") -> types.CodeType | None:
     code = function.__code__
     module = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
-    if code.co_flags & SUSPENDS:
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         return None
     statements = [
         node for node in module.body if _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)
@@ -88,7 +92,6 @@ def _rewrite(function: types.FunctionType, callee: Callable[[Any], Any]) -> type
             break
     else:
         return None
-    transformer = _Transformer(function, callee)
     statements = copy.deepcopy(statements)
     for node in [node for statement in statements for node in ast.walk(statement)]:
         is_function = isinstance(node, (ast.FunctionDef, ast.Lambda))
@@ -136,18 +139,18 @@ def _link(constant: Any, hooks: dict[str, Any]) -> Any:
 class _Transformer(ast.NodeTransformer):
     """Changes the body of one function. The functions inside it are rewritten when they are called."""
 
-    def __init__(self, function: types.FunctionType, callee: Callable[[Any], Any]) -> None:
+    def __init__(self, function: types.FunctionType, callee: Hook, guarded: Hook) -> None:
         self.hooks: dict[str, Any] = {}
         self._function = function
         self._finished: set[ast.AST] = set()
-        self._callee = callee
-        self._loops: dict[ast.AST, loop_syntax.Outline] = {}
+        self._callee, self._guarded = callee, guarded
+        self._loops: dict[ast.AST, syntax.Outline] = {}
 
     def transform(self, node: Any) -> None:
         code, is_lambda = self._function.__code__, isinstance(node, ast.Lambda)
         variables = Variables(node, code)
         if variables.can_be_split:
-            self._loops = loop_syntax.outline_loops(variables, code.co_filename)
+            self._loops = syntax.outline_loops(variables, code.co_filename)
             finder = BlockFinder(self._function, variables, self._hook)
             node.body = finder.visit(node.body) if is_lambda else finder.statements(node.body)
             ast.fix_missing_locations(node)
@@ -226,11 +229,27 @@ class _Transformer(ast.NodeTransformer):
 
     def visit_For(self, node: Any) -> Any:
         outline = self._loops.get(node)
+        iterable = self._with_rows(node.iter) if outline else self.visit(node.iter)
+        node.iter = self._hook(node.iter, self._guarded, iterable)
         self.generic_visit(node)
-        return self._loop(node, outline, _FOR, TARGET=node.target.id, ITERABLE=node.iter) if outline else node
+        return self._loop(node, outline, _FOR, TARGET=node.target, ITERABLE=node.iter) if outline else node
 
-    def _loop(self, node: Any, outline: loop_syntax.Outline, template: str, **parts: Any) -> list[ast.stmt]:
-        """A loop that offers, at the start of an iteration, to hand itself to `loops.py`."""
+    def _with_rows(self, node: ast.expr) -> ast.expr:
+        """The rewritten ``node``, in which ``zip`` and ``enumerate`` keep hold of their arrays."""
+        if not (isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("zip", "enumerate")):
+            return self.visit(node)
+        combine = functools.partial(rows.combine, self._callee)
+        call: Any = self._hook(node, combine, node.func, *map(self._with_rows, node.args))
+        call.keywords = [self.visit(keyword) for keyword in node.keywords]
+        return call
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.iter = self._hook(node.iter, self._guarded, node.iter)
+        return node
+
+    def _loop(self, node: Any, outline: syntax.Outline, template: str, **parts: Any) -> list[ast.stmt]:
+        """A loop that offers, at the start of an iteration, to hand itself to `LoopRun`."""
         parts |= {
             "RUN": f".loop{node.lineno}",
             "START": self._constant(LoopSite(outline).start),

@@ -6,10 +6,7 @@ Python would raise, or the two could differ, an operation notes a hazard, and Py
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
-import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jax_clusterjit import _compat
-from jax_clusterjit._compat import Tracer
+from jax_clusterjit._clustering.memo.copies import StandsForScalar
 
 KINDS = (bool, int, float)
 
@@ -31,7 +28,7 @@ def wide() -> Any:
     return jax.enable_x64(True)
 
 
-class Scalar(jax.Array):
+class Scalar(jax.Array, StandsForScalar):
     """Among arrays it acts as a weakly typed one, as a Python scalar does."""
 
     __slots__ = ("hazards", "kind", "number")
@@ -63,8 +60,10 @@ class Scalar(jax.Array):
                 return self.number != 0
             return _compat.cast(self.number, dtype, weak_type=True)
 
-    def __bool__(self) -> bool:
+    def _refuse(self, *args: Any) -> Any:
         raise TypeError("The value of a scalar is not known while its loop is traced.")
+
+    __bool__ = __format__ = __repr__ = __str__ = _refuse
 
     def __neg__(self) -> Any:
         if self.kind is not float:
@@ -91,14 +90,14 @@ def kind_of(value: Any) -> type:
     return value.kind if type(value) is Scalar else type(value)
 
 
-def _checked(number: Any, kind: type, hazards: list[Any]) -> Scalar:
+def checked(number: Any, kind: type, hazards: list[Any]) -> Scalar:
     if kind is int:
         hazards.append(~(abs(number) < 2**31))
         number = jnp.where(number == 0, 0.0, number)  # An integer has no negative zero.
     return Scalar(number, kind, hazards)
 
 
-def _is_extreme(number: Any) -> Any:
+def is_extreme(number: Any) -> Any:
     return (number != 0) & ~((abs(number) > _SMALL) & (abs(number) < _LARGE))
 
 
@@ -119,10 +118,10 @@ def _calculate(name: str, left: Any, right: Any, hazards: list[Any]) -> Scalar:
             hazards.append(b == 0)
         if kind is float and name not in ("add", "sub"):
             hazards.append(
-                _is_extreme(a) | _is_extreme(b) | _is_extreme(result) | ((result == 0) & (a * b != 0))
+                is_extreme(a) | is_extreme(b) | is_extreme(result) | ((result == 0) & (a * b != 0))
             )
             result = jnp.where(hazards[-1], 0.0, result)  # It also keeps a product from fusing into a sum.
-        return _checked(result, kind, hazards)
+        return checked(result, kind, hazards)
 
 
 def _operator(name: str, reflected: bool) -> Callable[[Scalar, Any], Any]:
@@ -169,94 +168,3 @@ class Range(NamedTuple):
     start: Any
     stop: Any
     step: int
-
-
-def scalar_callee(hazards: list[Any], function: Any) -> Any:
-    """What a statement of a compiled loop calls in place of one of Python's functions on scalars."""
-    if type(function) is types.MethodType and isinstance(function.__self__, Tracer):
-        return (
-            functools.partial(_item, hazards, function.__self__) if function.__func__ is _ITEM else function
-        )
-    replacement = _REPLACEMENTS.get(id(function))
-    if replacement is None:
-        return function
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_traced = any(isinstance(arg, jax.Array) for arg in args)
-        return replacement(hazards, *args, **kwargs) if is_traced else function(*args, **kwargs)
-
-    return call
-
-
-def _item(hazards: list[Any], value: Any) -> Scalar:
-    if type(value) is Scalar:
-        return value
-    kind = {"b": bool, "i": int, "u": int, "f": float}[value.dtype.kind]
-    with wide():
-        return _checked(value.reshape(()).astype(np.float64), kind, hazards)
-
-
-def _scalar(hazards: list[Any], value: Any) -> Scalar:
-    if value.ndim:
-        raise TypeError(value)
-    return _item(hazards, value)
-
-
-def _int(hazards: list[Any], value: Any) -> Scalar:
-    number = _scalar(hazards, value).number
-    with wide():
-        return _checked(jnp.trunc(number), int, hazards)
-
-
-def _bool(hazards: list[Any], value: Any) -> Scalar:
-    return _item(hazards, truth(value))
-
-
-def _float_test(test: Callable[[Any], Any]) -> Callable[..., Scalar]:
-    def replacement(hazards: list[Any], value: Any) -> Scalar:
-        number = _scalar(hazards, value).number
-        with wide():
-            return _item(hazards, test(number))
-
-    return replacement
-
-
-def _sqrt(hazards: list[Any], value: Any) -> Scalar:
-    number = _scalar(hazards, value).number
-    with wide():
-        hazards.append((number < 0) | _is_extreme(number))
-        return Scalar(jnp.sqrt(number), float, hazards)
-
-
-def _extremum(beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def replacement(hazards: list[Any], first: Any, second: Any) -> Any:
-        condition = truth(beats(second, first))
-        if kind_of(first) in KINDS:
-            return select(condition, second, first, hazards)
-        if jax.typeof(first) != jax.typeof(second) or kind_of(second) in KINDS:
-            raise TypeError(first, second)
-        return lax.select(condition, second, first)
-
-    return replacement
-
-
-def _range(hazards: list[Any], *bounds: Any) -> Range:
-    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    if kind_of(start) is not int or kind_of(stop) is not int or type(step) is not int or not step:
-        raise TypeError(bounds)
-    return Range(start, stop, step)
-
-
-_ITEM = vars(Tracer)["item"]
-_REPLACEMENTS: dict[int, Callable[..., Any]] = {
-    id(float): lambda hazards, value: Scalar(_scalar(hazards, value).number, float, hazards),
-    id(int): _int,
-    id(bool): _bool,
-    id(min): _extremum(operator.lt),
-    id(max): _extremum(operator.gt),
-    id(range): _range,
-    id(math.sqrt): _sqrt,
-    id(math.isnan): _float_test(jnp.isnan),
-    id(math.isinf): _float_test(jnp.isinf),
-    id(math.isfinite): _float_test(jnp.isfinite),
-}

@@ -4,12 +4,15 @@ They may if the function only hands them to JAX. Its own arithmetic on them woul
 Python's, with another precision, other errors and another type of result.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
+from jax_clusterjit._clustering.memo.description import Description
+from jax_clusterjit._clustering.memo.library import Habit
 from jax_clusterjit._ir import contains
 from jax_clusterjit._ir.bodies import bodies
 
@@ -19,6 +22,26 @@ _MOVES = frozenset(
 _MAY_STAY_ON_HOST = _MOVES | {"stop_gradient"}
 _WRAPS_AN_INDEX = frozenset({"lt", "add", "select_n"})
 _POWER = frozenset({"pow"})
+
+
+def numpy_positions(call: Description) -> list[int]:
+    return [position for position, array in enumerate(call.arrays) if type(array) is np.ndarray]
+
+
+def can_pass_for_tracers(call: Description, varying: Sequence[int] = ()) -> bool:
+    """Whether no code of ``call`` could tell its NumPy arrays, and its ``varying`` scalars, from tracers."""
+    telling = 0
+    for array in (call.arrays[position] for position in numpy_positions(call)):
+        telling |= Habit.CHECKS_TYPES | Habit.WRITES_IN_PLACE
+        if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
+            telling |= Habit.READS_DTYPES
+        if not array.ndim:
+            telling |= Habit.FORMATS
+    for scalar in (call.scalars[position] for position in varying):
+        telling |= Habit.CHECKS_TYPES | Habit.SORTS_BY_TYPE
+        if type(scalar) is int:  # It may be part of a dictionary's key.
+            telling |= Habit.FORMATS
+    return not call.habits & telling
 
 
 def only_handed_to_jax(jaxpr: ClosedJaxpr, positions: Iterable[int], by_library: bool) -> bool:

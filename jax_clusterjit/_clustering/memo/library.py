@@ -1,6 +1,7 @@
 """Which code is known to be pure, and which is the user's."""
 
 import dataclasses
+import enum
 import functools
 import math
 import operator
@@ -12,46 +13,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_clusterjit import _compat
+
+
+class Habit(enum.IntEnum):
+    """What pure code may do that makes a tracer a poor substitute for some value, or in some place.
+
+    A set of them is an ``int``, which is quicker to combine than a ``Flag``.
+    """
+
+    CHECKS_TYPES = 1
+    SORTS_BY_TYPE = 2  # As Equinox and Flax do, for which a Python scalar is static.
+    READS_DTYPES = 4
+    FORMATS = 8
+    WRITES_IN_PLACE = 16
+    MAY_NOT_END = 32  # On values that it was not meant for.
+    HAS_OWN_DERIVATIVE = 64  # Whose rule may branch on values.
+
+
 # Their functions return arrays, whether they are given JAX arrays, NumPy arrays or Python scalars.
-_ARRAY_MODULES = (
-    "jax.lax",
-    "jax.nn",
-    "jax.numpy",
-    "jax.random",
-    "jax.scipy",
-    "jax._src.image",
-    "jax._src.lax",
-    "jax._src.nn",
-    "jax._src.numpy",
-    "jax._src.ops",
-    "jax._src.random",
-    "jax._src.scipy",
-    "jax._src.third_party.scipy",
-)
+_ARRAY_MODULES = ("jax.lax", "jax.nn", "jax.numpy", "jax.random", "jax.scipy", *_compat.ARRAY_MODULES)
 
 # Their functions change nothing but their arguments, and call nothing impure but their arguments.
 _PURE_MODULES = (
-    *_ARRAY_MODULES,
-    "jax.tree_util",
-    "jax._src.ad_checkpoint",
-    "jax._src.custom_derivatives",
-    "jax._src.flatten_util",
-    "jax._src.source_info_util",
-    "jax._src.traceback_util",
-    "jax._src.tree",
-    "jax._src.tree_util",
-    "equinox.nn",
-    "equinox._ad",
-    "equinox._filters",
-    "equinox._module",
-    "equinox._tree",
-    "equinox._update",
-    "equinox._vmap_pmap",
-    "flax.core",
-    "flax.ids",
-    "flax.linen",
-    "flax.struct",
-    "flax.training.train_state",
+    *(*_ARRAY_MODULES, "jax.tree_util", *_compat.PURE_MODULES),
+    *(f"equinox.{name}" for name in ("nn", "_ad", "_filters", "_module", "_tree", "_update", "_vmap_pmap")),
+    *(f"flax.{name}" for name in ("core", "ids", "linen", "struct", "training.train_state")),
     "optax",
 )
 _IMPURE_NAMES = frozenset(
@@ -68,36 +55,10 @@ _TRANSFORMATION_NAMES = frozenset(function.__name__ for function in TRANSFORMATI
 _PURE_CALLABLES = (
     *TRANSFORMATIONS,
     *(jax.jvp, jax.vjp, jax.linearize, jax.eval_shape, jax.Array, jnp.finfo, jnp.iinfo),
-    *(
-        abs,
-        all,
-        any,
-        divmod,
-        enumerate,
-        isinstance,
-        len,
-        map,
-        max,
-        min,
-        pow,
-        reversed,
-        round,
-        sorted,
-        sum,
-        zip,
-    ),
-    *(bool, complex, dict, float, int, list, object, range, slice, str, super, tuple),
-    *(
-        dataclasses.replace,
-        functools.partial,
-        functools.reduce,
-        np.dtype,
-        np.ndarray,
-        np.prod,
-        np.arange,
-        np.array,
-        np.eye,
-    ),
+    *(abs, all, any, divmod, enumerate, isinstance, len, map, max, min, pow, reversed, round, sorted),
+    *(sum, zip, bool, complex, dict, float, int, list, range, slice, str, super, tuple),
+    *(dataclasses.replace, functools.partial, functools.reduce),
+    *(np.dtype, np.ndarray, np.prod, np.arange, np.array, np.eye),
     *(function for function in vars(math).values() if isinstance(function, types.BuiltinFunctionType)),
     *(getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "matmul", "neg", "getitem")),
 )
@@ -111,7 +72,12 @@ _NOT_THE_USERS = sys.stdlib_module_names | {
 
 # By id. Only objects that live as long as their module are kept.
 pure: dict[int, Any] = {id(function): function for function in _PURE_CALLABLES}
-sorting: set[int] = set()  # Those of them that `sorts_by_type`.
+habits: dict[int, int] = {
+    id(isinstance): Habit.CHECKS_TYPES,
+    id(str): Habit.FORMATS,
+    **dict.fromkeys(map(id, (jax.lax.while_loop, jax.lax.fori_loop)), Habit.MAY_NOT_END),
+    **dict.fromkeys(map(id, (jax.custom_jvp, jax.custom_vjp, jax.custom_gradient)), Habit.HAS_OWN_DERIVATIVE),
+}
 
 
 def home(value: Any) -> str:
@@ -153,8 +119,8 @@ def is_pure(value: Any) -> bool:
     else:
         verdict = vars(np).get(value.__name__) is value if type(value) is np.ufunc else _is_exported(value)
     if verdict:
-        if sorts_by_type(getattr(value, "__module__", "")):
-            sorting.add(id(value))
+        if found := habits_of_module(getattr(value, "__module__", "")):
+            habits[id(value)] = found
         pure[id(value)] = value
     return verdict
 
@@ -174,7 +140,7 @@ def _is_exported(value: Any) -> bool:
 def is_pure_closure(function: types.FunctionType) -> bool:
     """Whether ``function`` is a library's, and as pure as the values that it closes over."""
     module, outermost = home(function), function.__code__.co_qualname.partition(".")[0]
-    if module == "jax._src.api":
+    if module == jax.grad.__module__:
         return outermost in _TRANSFORMATION_NAMES
     return _is_in(module, _PURE_MODULES) and outermost not in _IMPURE_NAMES
 
@@ -197,6 +163,5 @@ def returns_arrays(function: Any) -> bool:
     return _is_in(getattr(function, "__module__", None) or "", _ARRAY_MODULES)
 
 
-def sorts_by_type(module: str) -> bool:
-    """Whether a library treats a Python scalar and an array differently."""
-    return _is_in(module, ("equinox", "flax"))
+def habits_of_module(module: str) -> int:
+    return Habit.SORTS_BY_TYPE if _is_in(module, ("equinox", "flax")) else 0

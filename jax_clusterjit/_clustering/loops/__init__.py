@@ -1,0 +1,1 @@
+"""Runs whole iterations of a Python loop inside XLA."""

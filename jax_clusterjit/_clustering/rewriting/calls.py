@@ -1,0 +1,296 @@
+"""Decides what rewritten code calls in place of each function: see `callee`."""
+
+import abc
+import collections
+import functools
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_clusterjit import _scope
+from jax_clusterjit._clustering import operators
+from jax_clusterjit._clustering.deferral.escapes import resolve_arguments
+from jax_clusterjit._clustering.deferral.lazy import Lazy, force
+from jax_clusterjit._clustering.deferral.session import recording, thread
+from jax_clusterjit._clustering.deferral.tape import contexts
+from jax_clusterjit._clustering.memo import library, purity
+from jax_clusterjit._clustering.memo.lookup import record_call, record_users
+from jax_clusterjit._clustering.memo.purity import MAX_FAILURES, Code, code_of, per_code
+from jax_clusterjit._clustering.memo.tracing import Trust
+from jax_clusterjit._clustering.rewriting import bytecode, source
+from jax_clusterjit._compat import ArrayImpl, KeyArray, PjitFunction
+
+# They look at their caller's frame, or only pass their arguments along.
+_CALLED_AS_THEY_ARE = frozenset(
+    {"collections", "dataclasses", "inspect", "logging", "pdb", "traceback", "typing", "warnings"}
+)
+# They neither delete an array nor hand it to JAX.
+_HOST_LIBRARIES = frozenset({"numpy", "random", "scipy", "statistics"})
+
+# Their layers hold variables that cannot be copied, so they run line by line as the user's code does.
+_REWRITTEN = ("flax.nnx.nn", "flax.nnx.helpers")
+_SOLVERS = ("scipy.optimize", "scipy.integrate")
+# Their built-in functions need no real array, or look at their caller's frame.
+_BUILTIN_MODULES = frozenset({"builtins", "math", "sys", "_heapq", "_operator", "_warnings"})
+_CONTAINERS = frozenset({list, dict, set, str, collections.deque, collections.defaultdict})
+
+_TRANSFORMING_MODULES = (jax.grad.__module__, library.home(jax.grad(abs)))
+_NEW = object.__new__
+_IN_SCOPE = _scope.scope("any")(print).__code__
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or not isinstance(args[0], Lazy):
+        return type(*args, **kwargs)
+    if args[0]._source is None or (thread.session and thread.session.context.is_transformed):
+        return type(force(args[0], "a check of its type"))
+    return KeyArray if jax.dtypes.issubdtype(args[0].dtype, jax.dtypes.prng_key) else ArrayImpl
+
+
+def _isinstance(value: Any, kinds: Any, /) -> bool:
+    return isinstance(value, kinds) or (isinstance(value, Lazy) and issubclass(_type(value), kinds))
+
+
+def _outside(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls code that knows nothing of stand-ins."""
+    if (session := thread.session) is not None:
+        session.leave(function, args, kwargs)
+    args, kwargs = resolve_arguments(args, kwargs, "a call")
+    return function(*args, **kwargs)
+
+
+def _on_host(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = resolve_arguments(args, kwargs, "a call of NumPy or SciPy")
+    return function(*args, **kwargs)
+
+
+def _with_callbacks(solver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls one of SciPy's solvers, which spend their time in the functions that they are given."""
+    return _outside(solver, *map(_called_back, args), **{name: _called_back(x) for name, x in kwargs.items()})
+
+
+class _Callback:
+    """A function of the user's that a library calls. Each call is best-effort, and returns real arrays."""
+
+    def __init__(self, function: Any) -> None:
+        functools.update_wrapper(self, function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outer, function = thread.session, vars(self)["__wrapped__"]
+        if outer is None or (context := contexts.current()) is None:
+            return function(*args, **kwargs)
+        return outer.nested(outer.plans, outer.layers, context).call(callee, function, args, kwargs)
+
+    def __reduce__(self) -> Any:
+        return _Callback, (vars(self)["__wrapped__"],)
+
+
+def _called_back(value: Any) -> Any:
+    is_function = type(value) in (types.FunctionType, types.MethodType, functools.partial)
+    return _Callback(value) if is_function else value
+
+
+def _with_callback_inside(function: Any) -> Any:
+    """A copy of ``jax.grad(f)``, ``jax.vmap(f)`` or the like, with ``f`` as a callback."""
+    inner = function.__func__ if type(function) is types.MethodType else function
+    if type(inner) is types.FunctionType and code_of(inner).is_users:
+        return _Callback(function)
+    if type(function) is not types.FunctionType or code_of(function).module not in _TRANSFORMING_MODULES:
+        return function
+    cells = (types.CellType(_with_callback_inside(cell.cell_contents)) for cell in function.__closure__ or ())
+    return functools.update_wrapper(_clone(function, function.__code__, tuple(cells)), function)
+
+
+def _mapping(builtin: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return builtin(*map(callee, args[:1]), *map(guarded, args[1:]), **kwargs)
+
+
+def _combining(builtin: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return builtin(*map(guarded, args), **kwargs)
+
+
+def _consuming(builtin: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return builtin(guarded(args[0]), *args[1:], **kwargs) if args else builtin(**kwargs)
+
+
+def guarded(iterable: Any) -> Any:
+    """``iterable``, with the open cluster run before each of its steps if those are code that is not seen."""
+    kind = type(iterable)
+    if kind is types.GeneratorType:
+        code = iterable.gi_code
+        is_unseen = code.co_name != "<genexpr>" and callee not in code.co_consts
+    else:
+        is_unseen = _is_users_iterable(kind)
+    return map(functools.partial(_outside, next), itertools.repeat(iter(iterable))) if is_unseen else iterable
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users_iterable(kind: type) -> bool:
+    methods = (getattr(kind, name, None) for name in ("__iter__", "__next__"))
+    return any(type(method) is types.FunctionType and code_of(method).is_users for method in methods)
+
+
+def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    instance = object.__new__(kind)
+    callee(kind.__init__)(instance, *args, **kwargs)
+    return instance
+
+
+_replacements: dict[int, Any] = {
+    **operators.RECORDERS,
+    **{
+        id(function): function
+        for function in (
+            *library.TRANSFORMATIONS,
+            *(jax.jit, jax.tree.flatten, jax.tree.unflatten, jax.tree.leaves, jax.tree.structure),
+            *(_scope.scope, functools.wraps, Lazy.item, len, range, int, float, bool, print),
+        )
+    },
+    id(type): _type,
+    id(isinstance): _isinstance,
+    id(id): functools.partial(_outside, id),
+    **{
+        id(builtin): functools.partial(adapter, builtin)
+        for adapter, builtins in {
+            _mapping: (map, functools.reduce),
+            _combining: (zip, itertools.chain),
+            _consuming: (enumerate, itertools.islice, list, next, sum, tuple),
+            _on_host: (bytearray, bytes, memoryview),
+        }.items()
+        for builtin in builtins
+    },
+}
+
+
+def callee(function: Any) -> Any:
+    """What to call in place of ``function``, with the same arguments.
+
+    A library's pure function is recorded. One of the user's is recorded whole if it is pure and can be
+    traced, and is run in its rewritten form otherwise. Any other is given real arrays.
+    """
+    replacement = _replacements.get(id(function))
+    if replacement is not None:
+        return replacement
+    kind = type(function)
+    if kind is types.FunctionType:
+        return _python_function(function)
+    if kind is types.BuiltinFunctionType:
+        is_aware = type(function.__self__) in _CONTAINERS or function.__module__ in _BUILTIN_MODULES
+        return function if is_aware else functools.partial(_on_host, function)
+    if kind is type or kind is abc.ABCMeta:
+        start = function.__init__
+        is_users = type(start) is types.FunctionType and code_of(start).is_users
+        return functools.partial(_construct, function) if is_users and function.__new__ is _NEW else function
+    if kind is types.MethodType:
+        return types.MethodType(callee(function.__func__), function.__self__)
+    if kind is np.ufunc:
+        return functools.partial(_on_host, function)
+    if kind is functools.partial:
+        return functools.partial(callee(function.func), *function.args, **function.keywords)
+    if isinstance(function, type) and kind is not type(jnp.float32):
+        return function
+    if library.is_pure(function) and kind.__module__.startswith("jax"):
+        return _library_function(function)
+    if kind in (PjitFunction, jax.custom_jvp, jax.custom_vjp):
+        return functools.partial(_whole_or_outside, function)
+    call = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
+    if type(call) is types.FunctionType:
+        return types.MethodType(callee(call), function)
+    if call is None:
+        return function
+    return functools.partial(_on_host if _package(kind.__module__) in _HOST_LIBRARIES else _outside, function)
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _library_function(function: Any) -> Callable[..., Any]:
+    if type(function) in (PjitFunction, jnp.ufunc) and function not in (jnp.power, jnp.pow):
+        trust = Trust.JITTED
+    else:
+        trust = Trust.LIBRARY if library.returns_arrays(function) else Trust.UNKNOWN
+    return _replacements.setdefault(id(function), operators.recorder(function, trust))
+
+
+def _python_function(function: types.FunctionType) -> Any:
+    session = thread.session
+    if session is None:
+        return function
+    code = code_of(function)
+    if code.is_users:
+        if code.may_be_pure and code.failures < MAX_FAILURES and session.layers.pure_functions:
+            return functools.partial(_whole_or_rewritten, function, code)
+        return rewritten(function, code)
+    package = _package(code.module)
+    if package in _HOST_LIBRARIES:
+        is_solver = getattr(function, "__module__", "").startswith(_SOLVERS)
+        return functools.partial(_with_callbacks if is_solver else _on_host, function)
+    if package in _CALLED_AS_THEY_ARE or code.is_generated:
+        return function
+    if function.__code__ is _IN_SCOPE or code.module.startswith(_REWRITTEN):
+        return rewritten(function, code)
+    if library.is_pure(function):
+        return _library_function(function)
+    return functools.partial(_whole_or_outside if code.may_be_pure else _outside, function)
+
+
+def _whole_or_outside(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    session = recording()
+    if session is not None and session.layers.pure_functions:
+        result = record_call(session, operator.call, (function, *args), kwargs, Trust.UNKNOWN)
+        if result is not NotImplemented:
+            return result
+    return _outside(_with_callback_inside(function) if session else function, *args, **kwargs)
+
+
+def _whole_or_rewritten(function: types.FunctionType, code: Code, /, *args: Any, **kwargs: Any) -> Any:
+    result = record_users(code, (function, *args), kwargs)
+    return rewritten(function, code)(*args, **kwargs) if result is NotImplemented else result
+
+
+@per_code
+def _rewritten_code(function: types.FunctionType) -> tuple[types.CodeType, bool]:
+    """The code to run, and whether its operators were left as they are."""
+    code = source.rewrite(function, callee, guarded)
+    return (code, False) if code else (bytecode.rewrite(function.__code__, callee), True)
+
+
+@per_code
+def _sees_through_stand_ins(function: types.FunctionType) -> bool:
+    code = function.__code__
+    return purity.compares_identities(code) or bool(code.co_flags & purity.SUSPENDS)
+
+
+def rewritten(function: types.FunctionType, code: Code) -> Callable[..., Any]:
+    """``function`` with rewritten code. It shares its globals, cells and defaults with the original."""
+    session: Any = thread.session
+    session.functions[code] = function
+    if session.layers.calls:
+        new_code, has_plain_operators = _rewritten_code(function)
+        clone = _clone(function, new_code, function.__closure__)
+    else:
+        clone, has_plain_operators = function, True
+    if has_plain_operators and not _sees_through_stand_ins(function):
+        return functools.partial(_with_stand_ins, clone)
+    return clone
+
+
+def _clone(function: types.FunctionType, code: types.CodeType, closure: Any) -> types.FunctionType:
+    clone = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+def _with_stand_ins(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    lent = [operators.stand_in(arg) for arg in args]
+    if (session := thread.session) is not None:
+        session.watch([weakref.ref(new) for new, old in zip(lent, args, strict=True) if new is not old])
+    return function(*lent, **kwargs)
