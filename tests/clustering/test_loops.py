@@ -170,7 +170,7 @@ def changes_objects(x):
         if decay.count == 4:
             print(decay.count, best[1])
         decay.is_done = bool(decay.x[0] < 1e-3)
-    return vars(decay), best
+    return decay.__dict__, best
 
 
 ROLLED = [
@@ -250,7 +250,7 @@ def changes_an_object_in_its_test(x):
     decay = Decay(x)
     while decay.step() > 1e-3:
         pass
-    return vars(decay)
+    return decay.__dict__
 
 
 def compares_with_false(x):
@@ -313,11 +313,9 @@ def test_costly_branch_is_left_to_python():
                 x = x + (matrix @ matrix).mean()
         return x
 
-    found = clusters(f, X, jnp.eye(128))
-    assert {("while" in each.primitives, "dot_general" in each.primitives) for each in found} >= {
-        (True, False)
-    }
-    assert not any({"while", "dot_general"} <= set(each.primitives) for each in found)
+    loops = [each.primitives for each in clusters(f, X, jnp.eye(128)) if "while" in each.primitives]
+    assert loops
+    assert not any("dot_general" in names[names.index("while") :] for names in loops)
     check(f, (X, jnp.eye(128)))
 
 

@@ -72,4 +72,4 @@ class Format(NamedTuple):
 def _rows(buffer: Any, aval: Any, count: int) -> list[Any]:
     """By way of NumPy, since JAX would compile for each count."""
     data, sharding, is_committed = np.asarray(buffer), buffer.sharding, buffer.committed
-    return [_compat.from_numpy(data[n, ...].copy(), aval, sharding, is_committed) for n in range(count)]
+    return [_compat.to_device(data[n, ...].copy(), aval, sharding, is_committed) for n in range(count)]
