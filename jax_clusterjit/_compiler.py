@@ -38,7 +38,7 @@ class Compiler:
             repr((options.dynamic_shapes, constant_arguments)),
         )
         self._constants = self._by_contents = self._dynamic = None
-        if constant_arguments != ((), ()):
+        if any(not isinstance(given, tuple) or given for given in constant_arguments):
             self._constants = _cache.GuaranteedConstants(self._jitted, options, self._handle)
             if not options.interpreted:
                 self._by_contents = _cache.ByContents(self._constants, self.trace, self._execute)

@@ -121,6 +121,7 @@ class _CallsBack:
                 this.fault = faults.original(error)
         finally:
             run.finish(ticket, is_over=this.fault is None)
+        _compat.forget_failed_call()
         assert this.fault is not None
         raise this.fault
 

@@ -111,6 +111,7 @@ from jax_clusterjit._compat.ordered_effects import (
     batch_jaxpr,
     batchers,
     checkpoint_splitters,
+    forget_failed_call,
     known_part,
     lanes_first,
     partial_evaluators,

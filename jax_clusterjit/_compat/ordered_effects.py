@@ -49,6 +49,11 @@ def known_part(closed: ClosedJaxpr, unknown_in: list[bool], unknown_out: list[bo
     return ClosedJaxpr(known.replace(outvars=known.outvars[: unknown_out.count(False)]), closed.consts)
 
 
+def forget_failed_call() -> None:
+    """Keeps ``jax.effects_barrier``, and the exit of Python, from raising the error of a call again."""
+    dispatch.runtime_tokens.output_runtime_tokens.clear()
+
+
 def around_ordered_calls(effect: Effect, before: Callable[[], None], after: Callable[..., None]) -> None:
     """Makes each call of a program with ``effect`` wait for it, between ``before()`` and ``after(error)``.
 
@@ -70,7 +75,7 @@ def around_ordered_calls(effect: Effect, before: Callable[[], None], after: Call
         try:
             token.block_until_ready()
         except jax.errors.JaxRuntimeError as error:
-            tokens.output_runtime_tokens.clear()
+            forget_failed_call()
             failure = error
         after(failure)
 

@@ -270,8 +270,9 @@ def test_clearing_forgets_the_values():
     assert len(runs) == 3
 
 
-def test_none_stands_for_no_constants():
-    assert cj.jit(lambda x: x, guaranteed_const_argnums=None, guaranteed_const_argnames=None)(1) == 1
+@pytest.mark.parametrize("numbers", [None, [], np.int64(0), range(1)])
+def test_arguments_are_numbered_as_for_static_argnums(numbers):
+    assert cj.jit(lambda x: x, guaranteed_const_argnums=numbers, guaranteed_const_argnames=None)(1) == 1
 
 
 def test_bad_options():

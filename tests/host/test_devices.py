@@ -180,11 +180,19 @@ for jit in (cj.jit, jax.jit):
         jit(lambda x: cj.send_to_host("sum", x))(-1)
     by_device = [list(map(int, host.drain("x", device_ordinal=d))) for d in range(4)]
     seen.append([by_device, list(map(int, host.drain("sum")))])
+try:
+    with cj.Host() as host:
+        host.feed("none", [])
+        cj.jit(lambda x: x + cj.recv_from_host("none", 0))(x)
+except RuntimeError as error:
+    print(error)
 print(json.dumps(seen))
 """
 
 
 def test_two_processes_each_serve_their_own_devices():
-    seen = [json.loads(printed.splitlines()[-1]) for printed in run_pair("-c", TWO_PROCESSES)]
+    outputs = run_pair("-c", TWO_PROCESSES)
+    assert "feed is exhausted" in outputs[0] and "failed in another process" in outputs[1]
+    seen = [json.loads(printed.splitlines()[-1]) for printed in outputs]
     assert seen[0] == [[[[0, 6], [1, 7], [], []], [54, -1]]] * 2
     assert seen[1] == [[[[], [], [2, 8], [3, 9]], [-1]]] * 2

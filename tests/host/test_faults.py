@@ -102,6 +102,7 @@ def test_one_of_several_devices_fails(jit, program, steps):
         host.feed("step", map(oops, [1]), device_ordinal=failing)
         call(jnp.zeros(8), steps)
         pytest.fail("A result got out.")
+    jax.effects_barrier()
     assert host.drain("total", device_ordinal=failing) == [0, 1]
     for device in range(8):
         totals = host.drain("total", device_ordinal=device)
