@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 import jax_clusterjit as cj
-from benchmarks.programs import arrays, grids, listed, unseen
+from benchmarks.programs import arrays, grids, listed, loops, unseen
 from benchmarks.timing import check, geometric_mean, race
 
-TUNED = listed(grids) | listed(arrays)
+TUNED = listed(grids) | listed(arrays) | listed(loops)
 PROGRAMS = TUNED | listed(unseen)
 WITHOUT_GRADIENT = {"batched_trajectories", "collatz_paths", "game_of_life", "poisson_until_converged"}
 LANES = 4

@@ -82,6 +82,12 @@ from jax_clusterjit._compat.jaxprs import (
     trace_to_jaxpr,
     without_refs,
 )
+from jax_clusterjit._compat.kernels import (
+    SPLITS_SMALL_LOOPS,
+    is_exporting,
+    lower_as_fusion_barrier,
+    lower_as_one_kernel,
+)
 from jax_clusterjit._compat.lowering import (
     device_count,
     emit_callback,
@@ -89,7 +95,6 @@ from jax_clusterjit._compat.lowering import (
     is_lowering_main,
     is_partitioned,
     is_read_only,
-    lower_as_fusion_barrier,
     lower_in_place,
     lower_trsm_by_rows,
     lowering_platforms,

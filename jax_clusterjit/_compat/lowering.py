@@ -13,9 +13,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 
 from jax_clusterjit._compat.ordered_effects import Effect
 from jax_clusterjit._compat.private import (
-    JAX_VERSION,
     callback,
-    func,
     hlo,
     lapack,
     mlir,
@@ -57,27 +55,6 @@ def overriding_lowering(ctx: Any, names: Collection[str], rule: Callable[..., An
     rules = (*outer_rules, *((primitive, functools.partial(lower, primitive)) for primitive in primitives))
     parameters = dataclasses.replace(module.lowering_parameters, override_lowering_rules=rules)
     return module.replace(lowering_parameters=parameters, lowering_cache={}, cached_primitive_lowerings={})
-
-
-def lower_as_fusion_barrier(primitive: Primitive) -> None:
-    """Lowers an identity on any number of arrays to something that XLA's CPU fusion respects."""
-
-    def opaque_call(ctx: Any, *args: Any) -> Sequence[Any]:
-        types, module = [arg.type for arg in args], ctx.module_context
-        identity = func.FuncOp(primitive.name, (types, types), visibility="private", ip=module.ip)
-        module.symbol_table.insert(identity)
-        with mlir.ir.InsertionPoint(identity.add_entry_block()):
-            func.ReturnOp(identity.arguments)
-        call = func.CallOp(identity, list(args))
-        attributes: Any = {"inlineable": mlir.ir.StringAttr.get("false")}
-        call.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get(attributes)
-        return call.results
-
-    def barrier(ctx: Any, *args: Any) -> Sequence[Any]:
-        return hlo.OptimizationBarrierOp(args).results
-
-    # The XLA of JAX 0.10 removes barriers before it fuses.
-    mlir.register_lowering(primitive, opaque_call if JAX_VERSION < (0, 11) else barrier)
 
 
 def lowering_platforms(ctx: Any) -> tuple[str, ...]:

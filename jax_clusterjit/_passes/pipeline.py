@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement, Rule, contains, rewrite, verifier
 from jax_clusterjit._ir.bodies import Body, bodies, register_call
+from jax_clusterjit._ir.inspection import runs
 from jax_clusterjit._options import ScatterMode
 from jax_clusterjit._passes import scatter
 from jax_clusterjit._passes.dead_code import eliminate_dead_code
@@ -23,21 +24,21 @@ from jax_clusterjit._passes.target import Target
 _SMALL_CALLEE = 32
 
 # The derivative of a read is an update.
-_SOURCES_OF_UPDATES = scatter.UPDATES | {"gather", "dynamic_slice"}
+_SOURCES_OF_UPDATES = scatter.SUBJECTS | {"gather", "dynamic_slice"}
 
 
 def optimize(
     jaxpr: ClosedJaxpr, mode: ScatterMode, target: Target, log: scatter.Log | None = None
 ) -> ClosedJaxpr:
     """``jaxpr`` with its updates rewritten, or ``jaxpr`` itself if no rule applies."""
-    if mode == "off" or not contains(jaxpr, scatter.UPDATES):
+    if mode == "off" or not contains(jaxpr, scatter.SUBJECTS):
         return jaxpr
 
     def enter(eqn: JaxprEqn, body: Body) -> bool:
         # A nested function with a mode of its own keeps it, unless no scatter may remain.
         if mode != "all" and _MODES.get(eqn.primitive, mode) != mode:
             return False
-        return len(body.jaxpr.eqns) <= _SMALL_CALLEE or contains(body.jaxpr, scatter.UPDATES)
+        return len(body.jaxpr.eqns) <= _SMALL_CALLEE or runs(eqn, scatter.SUBJECTS)
 
     def inline(eqn: JaxprEqn, context: Context) -> Replacement | None:
         if wants_report and eqn.primitive in _MODES and not enter(eqn, body := bodies(eqn)[0]):
@@ -81,7 +82,8 @@ def _lower(mode: ScatterMode, ctx: Any, *args: Any, call_jaxpr: ClosedJaxpr, **_
     jaxpr, args = _absorb_constants(call_jaxpr, args)
     read_only = frozenset(number for number, arg in enumerate(args) if _compat.is_read_only(arg))
     nested = not _compat.is_lowering_main()
-    target = Target(_compat.lowering_platforms(ctx), _compat.is_partitioned(ctx), read_only, nested)
+    platforms, partitioned = _compat.lowering_platforms(ctx), _compat.is_partitioned(ctx)
+    target = Target(platforms, partitioned, read_only, nested, _compat.is_exporting(ctx))
     # The lowering rules of other primitives, such as ``lu``, make scatters of their own.
     module = _compat.overriding_lowering(ctx, scatter.SCATTERS, _lower_expanded) if mode == "all" else None
     return _compat.lower_in_place(ctx, optimize(jaxpr, mode, target), *args, module=module)

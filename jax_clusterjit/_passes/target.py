@@ -13,3 +13,5 @@ class Target(NamedTuple):
     read_only: frozenset[int] = frozenset()
     # The program is part of a larger one, so that XLA may fuse its outputs into unseen readers.
     nested: bool = False
+    # The program may be stored, and then compiled by another version of XLA or for more devices.
+    exported: bool = False

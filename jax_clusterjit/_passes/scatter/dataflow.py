@@ -1,5 +1,6 @@
 """How values flow around an update, as far as that decides what XLA can fuse or do in place."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS
-from jax_clusterjit._passes.scatter.update import UPDATES, has_static_shape, size_of
+from jax_clusterjit._passes.scatter.update import UPDATES, has_static_shape, shape_of, size_of
 
 ELEMENTWISE = _numpy.names_with(_numpy.Trait.ELEMENTWISE) | {"pvary"}
 RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
@@ -17,6 +18,12 @@ READS = frozenset({"slice", "dynamic_slice", "gather"})
 FUSIBLE = (
     ELEMENTWISE | RESHAPES | READS | {"concatenate", "empty", "iota", "pad", "rev", "stack", "transpose"}
 )
+
+REDUCTIONS = frozenset(
+    {"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"}
+)
+# On CPU, JAX lowers each of these to a loop over the rounds of a hash function.
+HASHES = frozenset({"random_bits", "random_fold_in", "random_split", "threefry2x32"})
 
 # A loop is not vectorised if it has irregular reads and a branch or a transcendental function.
 IRREGULAR = frozenset({"gather", "transpose"})
@@ -89,6 +96,26 @@ def fuses_badly(atom: Atom, context: Context, outputs_may_fuse: bool) -> bool:
             return True
         atom = result
     return False
+
+
+def touched(eqn: JaxprEqn) -> int:
+    """The most elements of one array that an equation without bodies reads or writes, if in place."""
+    if eqn.primitive.name in UPDATES:
+        return max(map(size_of, eqn.invars[1:]))
+    if eqn.primitive.name == "dot_general":  # The terms of its sums.
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        return size_of(eqn.outvars[0]) * math.prod(shape_of(eqn.invars[0])[axis] for axis in contracted)
+    return max(map(size_of, eqn.outvars if eqn.primitive.name in READS else (*eqn.invars, *eqn.outvars)))
+
+
+def is_fused_away(eqn: JaxprEqn, context: Context) -> bool:
+    """Whether XLA is likely to compute ``eqn`` within the kernels of its readers."""
+    if eqn.primitive.name not in FUSIBLE or context.is_output(result := eqn.outvars[0]):
+        return False
+    readers = context.consumers(result)
+    if eqn.primitive.name in TRANSCENDENTAL | {"div"} and len(readers) > 1:
+        return False
+    return not any(reader.primitive.name in UPDATES and reader.invars[0] is result for reader in readers)
 
 
 def is_small_reader(eqn: JaxprEqn, array: Atom) -> bool:

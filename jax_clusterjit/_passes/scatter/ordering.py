@@ -18,15 +18,7 @@ from jax_clusterjit._passes.scatter.fence import fence, fence_p, fenced, unchang
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.update import UPDATES, Update
 
-_FUSED_READS = dataflow.READS | {
-    "reduce_sum",
-    "reduce_max",
-    "reduce_min",
-    "reduce_and",
-    "reduce_or",
-    "argmax",
-    "argmin",
-}
+_FUSED_READS = dataflow.READS | dataflow.REDUCTIONS
 
 
 def hold_values(update: Update, context: Context, judge: Judge) -> Replacement | None:

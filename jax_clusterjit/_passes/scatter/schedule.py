@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jax_clusterjit._ir import Context, Replacement, Rule
+from jax_clusterjit import _compat
+from jax_clusterjit._ir import Context, Replacement, Rule, contains
+from jax_clusterjit._ir.bodies import LOOPS
 from jax_clusterjit._options import ScatterMode
 from jax_clusterjit._passes.scatter import (
     accumulation,
@@ -14,6 +16,7 @@ from jax_clusterjit._passes.scatter import (
     double_buffering,
     dynamic,
     expansion,
+    kernels,
     masking,
     narrow_floats,
     normal_form,
@@ -21,8 +24,11 @@ from jax_clusterjit._passes.scatter import (
 )
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.log import Log
-from jax_clusterjit._passes.scatter.update import Update
+from jax_clusterjit._passes.scatter.update import UPDATES, Update
 from jax_clusterjit._passes.target import Target
+
+# The primitives without which no rule applies.
+SUBJECTS = UPDATES | LOOPS if _compat.SPLITS_SMALL_LOOPS else UPDATES
 
 
 class Pass(NamedTuple):
@@ -54,8 +60,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
 
         return on_jaxprs(planner)._replace(name=rule.__name__)
 
-    return [
-        Pass("normalize", normal_form.normalize),
+    on_any_update = [
         on_equations(masking.mask_update),
         on_equations(masking.expose_lane_selects),
         on_equations(masking.mask_update),
@@ -71,7 +76,12 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         Pass("postpone_updates", lambda eqn, context: None, ordering.postpone_updates),
         on_jaxprs(ordering.plan_reads_first),
         on_equations(double_buffering.double_buffer),
+    ]
+    return [
+        Pass("normalize", normal_form.normalize),
+        *(on_any_update if contains(program, UPDATES) else ()),
         report,
+        *([on_jaxprs(kernels.plan_kernels)] if _compat.SPLITS_SMALL_LOOPS and not target.exported else ()),
     ]
 
 

@@ -33,6 +33,10 @@ def shape_of(atom: Any) -> tuple[int, ...]:
     return atom.aval.shape
 
 
+def dtype_of(atom: Any) -> Any:
+    return atom.aval.dtype
+
+
 def size_of(atom: Any) -> int:
     return math.prod(atom.aval.shape)
 
@@ -78,7 +82,7 @@ class Update:
 
     @property
     def dtype(self) -> Any:
-        return self.operand.aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
+        return dtype_of(self.operand)
 
     @property
     def is_scatter(self) -> bool:

@@ -1,0 +1,130 @@
+"""A loop of small steps becomes one kernel, so that XLA does not dispatch each operation of each trip.
+
+XLA has a second code generator for such kernels. It fails on what the first hands to a library, so only
+what is listed here goes in.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+
+from jax_clusterjit import _compat, _numpy
+from jax_clusterjit._ir import Context, Replacement, rewrite
+from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
+from jax_clusterjit._passes.inliner import inline_call
+from jax_clusterjit._passes.scatter import cost, dataflow, expansion
+from jax_clusterjit._passes.scatter.judge import Judge
+from jax_clusterjit._passes.scatter.update import (
+    UPDATES,
+    Update,
+    dtype_of,
+    has_static_shape,
+    size_of,
+)
+
+kernel_p = Primitive("kernel")
+kernel_p.multiple_results = True
+kernel_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+_compat.lower_as_one_kernel(kernel_p)
+
+_LIBRARY_ELEMENTS = 4096  # From this size XLA hands a reduction to a library.
+_DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")}
+_PRIMITIVES = frozenset(
+    {*dataflow.FUSIBLE, *dataflow.REDUCTIONS, *dataflow.HASHES, *UPDATES, *LOOPS}
+    | _numpy.names_with(_numpy.Trait.MOVES)
+    | {"bitcast_convert_type", "cond", "cummax", "cummin", "cumprod", "cumsum", "dot_general", "fence"}
+    | {"random_seed", "random_unwrap", "random_wrap"}
+) - {"atan", "cbrt", "erf", "tan"}  # The two generators round these differently.
+
+
+def plan_kernels(context: Context, judge: Judge) -> dict[Any, Replacement]:
+    """Wraps each outermost loop that qualifies. JAX makes a loop of each batch of random bits, too."""
+    around = [eqn for eqn in dataflow.enclosing(context) if eqn.primitive.name in LOOPS]
+    if any(_is_worthwhile(loop, context, judge) for loop in around):
+        return {}
+    names = LOOPS | dataflow.HASHES if around else LOOPS
+    loops = [eqn for eqn in context.jaxpr.eqns if eqn.primitive.name in names and eqn.outvars]
+    plan = {}
+    for loop in loops:
+        if _is_worthwhile(loop, context, judge):
+            judge.record("loop_to_kernel", loop)
+            plan[loop.outvars[0]] = _as_kernel(loop, context)
+    return plan
+
+
+def _is_worthwhile(loop: JaxprEqn, context: Context, judge: Judge) -> bool:
+    return _fits(loop, context) and judge.would_accept(loop.invars, cost.one_kernel(loop), context)
+
+
+def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
+    operands = list(dict.fromkeys(atom for atom in loop.invars if not isinstance(atom, Literal)))
+    outputs = [Var(var.aval) for var in loop.outvars]
+    alone = _compat.build_jaxpr(context.jaxpr, {}, operands, [loop.replace(outvars=outputs)], outputs)
+    jaxpr = rewrite(alone, _without_libraries)
+
+    def compute(*arrays: Any) -> Any:
+        results = kernel_p.bind(*arrays, jaxpr=jaxpr)
+        return results if loop.primitive.multiple_results else results[0]
+
+    return Replacement(compute, operands)
+
+
+def _without_libraries(eqn: JaxprEqn, context: Context) -> Replacement | None:
+    if eqn.primitive.name == "dot_general" and not _is_vector_product(eqn):
+        return Replacement(functools.partial(_sum_of_products, eqn), eqn.invars)
+    update = Update.of(eqn)
+    return expansion.expand(update) if update and update.is_scatter else None
+
+
+def _fits(eqn: JaxprEqn, context: Context) -> bool:
+    name = eqn.primitive.name
+    if eqn.effects or eqn.ctx.xla_metadata or not all(map(_has_plain_type, (*eqn.invars, *eqn.outvars))):
+        return False
+    if not (inline_call(eqn, context) if name in CALLS else name in _PRIMITIVES):
+        return False
+    # XLA may split a lone result over threads, and then cannot call the body that computes it.
+    if name in ("cond", "while") and len(eqn.outvars) == 1 and size_of(eqn.outvars[0]) > 1:
+        return False
+    if inner := bodies(eqn):
+        return all(_all_fit(body.jaxpr, context) for body in inner)
+    if name == "dot_general" and not _is_plain_product(eqn):
+        return False
+    return name == "fence" or dataflow.touched(eqn) < _LIBRARY_ELEMENTS
+
+
+def _all_fit(jaxpr: ClosedJaxpr, context: Context) -> bool:
+    return all(_fits(eqn, context) for eqn in jaxpr.eqns)
+
+
+def _has_plain_type(atom: Any) -> bool:
+    if not has_static_shape(atom):
+        return False
+    dtype = atom.aval.dtype
+    return dtype in _DTYPES if isinstance(dtype, np.dtype) else dtype == jax.random.key_dtype("threefry2x32")
+
+
+def _is_plain_product(dot: JaxprEqn) -> bool:
+    """Whether ``dot`` is of floats, and names no algorithm."""
+    return dtype_of(dot.outvars[0]).kind == "f" and isinstance(dot.params["precision"], tuple | None)
+
+
+def _is_vector_product(dot: JaxprEqn) -> bool:
+    _, (batch, _) = dot.params["dimension_numbers"]
+    return not batch and dataflow.touched(dot) == max(map(size_of, dot.invars))
+
+
+def _sum_of_products(dot: JaxprEqn, *operands: Array) -> Array:
+    """A matrix product on arrays with the axes (batch, rows, columns, terms)."""
+    contracted, batch = dot.params["dimension_numbers"]
+    result: Any = dot.outvars[0].aval
+    matrices = []
+    for array, summed, shared in zip(operands, contracted, batch, strict=True):
+        free = [axis for axis in range(array.ndim) if axis not in (*summed, *shared)]
+        sizes = [math.prod(array.shape[axis] for axis in axes) for axes in (shared, free, summed)]
+        matrices.append(lax.transpose(array, [*shared, *free, *summed]).reshape(sizes).astype(result.dtype))
+    return lax.reduce_sum(matrices[0][:, :, None] * matrices[1][:, None], [3]).reshape(result.shape)
