@@ -1,6 +1,7 @@
 """The callback through which compiled code reaches the host."""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -141,11 +142,31 @@ class _Abort:
         raise RuntimeError("A host transfer failed in another process.")
 
 
-def _lower(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    """Along the axes that no ``shard_map`` maps, the first device transfers for all.
+def _send_for_all(mesh: Any, axes: Any, header: Any, *arrays: Any, **params: Any) -> list[Any]:
+    """The other devices call back too, and so learn of faults and of their pace without a collective."""
+    rank = lax.axis_index(axes)
+    ordinal = jnp.where(rank == 0, header[1], -(rank * mesh.size + header[1]))
+    return callback_p.bind(jnp.where(np.arange(len(header)) == 1, ordinal, header), *arrays, **params)
 
-    The others call back too, to learn of faults, so a send needs no collective. A receive needs one.
-    """
+
+def _receive_for_all(mesh: Any, axes: Any, header: Any, *arrays: Any, **params: Any) -> list[Any]:
+    """One collective gives the other devices the value, and tells them whether it is real."""
+    results = (*params["results"], ArrayType((), np.dtype(np.int32)))
+    reporting = {**params, "results": results, "on_fault": _OnFault.REPORT}
+    on_fault = _OnFault.GATHER if mesh.manual_axes else _OnFault.RAISE
+    aborting = {**params, "handler": _Abort(), "dtypes": (), "results": (), "on_fault": on_fault}
+    outputs = lax.cond(
+        lax.axis_index(axes) == 0,
+        lambda: callback_p.bind(header, *arrays, **reporting),
+        lambda: [jnp.zeros(shape, dtype) for shape, dtype in map(ArrayType.carrier, results)],
+    )
+    *outputs, has_failed = devices.broadcast(outputs, axes)
+    lax.cond(has_failed != 0, lambda: callback_p.bind(header, **aborting), lambda: [])
+    return outputs
+
+
+def _lower(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+    """Along the axes that no ``shard_map`` maps, the first device transfers for all."""
     with _compat.neutral_tracing(ctx.avals_in):
         mesh = devices.whole_mesh(ctx)
         unmapped = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
@@ -159,26 +180,8 @@ def _lower(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
                 "map all mesh axes, or use JAX 0.11 or later."
             )
 
-        def send(header: Any, *arrays: Any) -> list[Any]:
-            rank = lax.axis_index(unmapped)
-            ordinal = jnp.where(rank == 0, header[1], -(rank * mesh.size + header[1]))
-            return callback_p.bind(jnp.where(np.arange(len(header)) == 1, ordinal, header), *arrays, **params)
-
-        def receive(header: Any, *arrays: Any) -> list[Any]:
-            results = (*params["results"], ArrayType((), np.dtype(np.int32)))
-            reporting = {**params, "results": results, "on_fault": _OnFault.REPORT}
-            on_fault = _OnFault.GATHER if mesh.manual_axes else _OnFault.RAISE
-            aborting = {**params, "handler": _Abort(), "dtypes": (), "results": (), "on_fault": on_fault}
-            outputs = lax.cond(
-                lax.axis_index(unmapped) == 0,
-                lambda: callback_p.bind(header, *arrays, **reporting),
-                lambda: [jnp.zeros(shape, dtype) for shape, dtype in map(ArrayType.carrier, results)],
-            )
-            *outputs, has_failed = devices.broadcast(outputs, unmapped)
-            lax.cond(has_failed != 0, lambda: callback_p.bind(header, **aborting), lambda: [])
-            return outputs
-
-        call = receive if any(one.received and one.received.shapes for one in transfers) else send
+        is_receive = any(one.received and one.received.shapes for one in transfers)
+        call = functools.partial(_receive_for_all if is_receive else _send_for_all, mesh, unmapped, **params)
         specs = {"in_specs": jax.P(), "out_specs": jax.P()}
         mapped = jax.shard_map(call, mesh=mesh, axis_names=set(unmapped), check_vma=False, **specs)
         return mlir.lower_fun(mapped)(ctx, *operands)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +24,8 @@ _POLL_SECONDS = 0.02
 _BUSY_POLL_SECONDS = 0.001
 # Rows are unpacked in groups, which is cheaper and lets a caller run ahead of the device.
 _MAX_PACKED = 64
+# XLA ends the process when a CPU device has waited this long for another to join a collective.
+_COLLECTIVE_SECONDS = 60.0
 
 
 class Mailbox:
@@ -47,6 +50,14 @@ class Mailbox:
 
     # The device's side
 
+    @functools.cached_property
+    def _device_timeout(self) -> float:
+        """A timeout that would fall together with XLA's comes a little before it."""
+        is_at_risk = jax.default_backend() == "cpu" and jax.local_device_count() > 1
+        if is_at_risk and self.timeout <= _COLLECTIVE_SECONDS:
+            return min(self.timeout, 0.95 * _COLLECTIVE_SECONDS)
+        return self.timeout
+
     def check(self, transfer: object) -> None:
         """Raises if ``transfer`` should end its call."""
         if self.is_closed:
@@ -58,9 +69,10 @@ class Mailbox:
     def wait_for_room(self, transfer: object, check: Callable[[], None]) -> None:
         self.check(transfer)
         if self._bytes >= self._max_bytes and not self._wait(self._has_room, transfer, check):
+            keys = sorted({key for (key, _), queue in list(self._records.items()) if queue})
             raise TimeoutError(
-                f"{transfer} waited {self.timeout:g} s for room: {self._bytes:,} bytes of records are unread "
-                f"(keys {sorted({key for (key, _), queue in list(self._records.items()) if queue})}).\n"
+                f"{transfer} waited {self._device_timeout:g} s for room: {self._bytes:,} bytes of records "
+                f"are unread (keys {keys}).\n"
                 "Read them with host.drain, host.recv or host.on_recv, or raise Host(max_unread_bytes=...)."
             )
 
@@ -104,9 +116,9 @@ class Mailbox:
             with self._lock:
                 if not self._wait(lambda: answers or self._find_feed(channel), transfer, check):
                     raise TimeoutError(
-                        f"{transfer} waited {self.timeout:g} s and nothing was sent{_to_device(channel)}.\n"
-                        f'Call host.feed("{channel[0]}", ...) first, or start the function with host.launch '
-                        "and then host.send."
+                        f"{transfer} waited {self._device_timeout:g} s and nothing was sent"
+                        f'{_to_device(channel)}.\nCall host.feed("{channel[0]}", ...) first, or start the '
+                        "function with host.launch and then host.send."
                     )
                 if answers:
                     return answers.popleft()
@@ -211,7 +223,7 @@ class Mailbox:
         timeout: float | None = None,
     ) -> bool:
         """Whether ``is_over`` came true in time."""
-        deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
+        deadline = time.monotonic() + (self._device_timeout if timeout is None else timeout)
         with self._lock:
             self._unpack()
             while not is_over():

@@ -20,7 +20,6 @@ from jax_clusterjit._host.transfer import Transfer
 OFF = -1
 """Stands for the dynamic key of a lane that is switched off."""
 
-
 _MAX_FAILED = 16
 
 _numbers = itertools.count(1)

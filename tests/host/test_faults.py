@@ -168,6 +168,12 @@ def test_no_host(wrap):
     wrap(lambda x: lax.cond(x > 1, lambda: cj.send_to_host("x", x), lambda: None))(1)
 
 
+def test_a_device_times_out_before_xla_would_end_the_process(monkeypatch):
+    monkeypatch.setattr("jax_clusterjit._host.mailbox._COLLECTIVE_SECONDS", 0.1)
+    with pytest.raises(TimeoutError, match=r"waited 0.095 s"), cj.Host(timeout=0.1):
+        cj.recv_from_host("late", 0.0)
+
+
 def test_recv_times_out(host):
     with pytest.raises(TimeoutError, match=r'host.recv\("late"\) waited 0.01 s .* device 2'):
         host.recv("late", device_ordinal=2, timeout=0.01)
