@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
+import jax.core
 import numpy as np
 
 from jax_clusterjit._compat import (
@@ -17,6 +18,8 @@ from jax_clusterjit._compat import (
     to_device,
 )
 from jax_clusterjit._dynamic.tracing import SymbolicTrace
+
+_SIZE = jax.core.ShapedArray((), np.dtype(np.int32))
 
 
 class Program(Protocol):
@@ -44,7 +47,7 @@ class Plan:
         self._out_tree = trace.traced.out_tree
         device = next(filter(None, placements), None)
         with jax.transfer_guard_host_to_device("allow"):
-            self._sizes = [jax.device_put(np.int32(size), device) for size in sizes.values()]
+            self._sizes = [_placed(np.array(size, np.int32), _SIZE, device) for size in sizes.values()]
         jaxpr: Any = trace.jaxpr
         inputs, outputs = (
             [(number, aval) for number, aval in enumerate(avals) if is_padded(aval)]
@@ -73,10 +76,7 @@ class Plan:
         for number, aval, region, sharding in self._inputs:
             array = np.zeros(aval.shape, aval.dtype)
             array[region] = np.asarray(operands[number])
-            if sharding or aval.weak_type:
-                place = sharding or SingleDeviceSharding(default_device())
-                array = to_device(array, aval, place, committed=sharding is not None)
-            padded[number] = array
+            padded[number] = _placed(array, aval, sharding) if sharding or aval.weak_type else array
         return [*self._sizes, *padded]
 
     def run(self, operands: Sequence[Any]) -> Any:
@@ -91,6 +91,11 @@ class Plan:
             if isinstance(operands[number], jax.Array):
                 operands[number].delete()
         return self._out_tree.unflatten(results)
+
+
+def _placed(array: np.ndarray, aval: Any, sharding: Any) -> jax.Array:
+    """``array`` committed to one device, or else free to move."""
+    return to_device(array, aval, sharding or SingleDeviceSharding(default_device()), sharding is not None)
 
 
 def is_padded(aval: Any) -> bool:
