@@ -21,8 +21,16 @@ weakref_lru_cache: Any = util.weakref_lru_cache
 register_cache = util.register_cache
 trace_context = config.trace_context
 trace_context_names = config.trace_context_names
-_current_trace = core.trace_state_strong_ref
-_debug_nans, _debug_infs, _default_prng = config.debug_nans, config.debug_infs, config.default_prng_impl
+_value_of = operator.attrgetter("value")
+# These ask JAX to watch, or not to compile, what runs.
+_INSPECTIONS = (
+    config.disable_jit,
+    config.debug_nans,
+    config.debug_infs,
+    config.transfer_guard_host_to_device,
+    config.transfer_guard_device_to_host,
+)
+_BESIDE_TRACE_CONTEXT = (core.trace_state_strong_ref, config.default_prng_impl, *_INSPECTIONS)
 _SETTINGS = [
     setting
     for module in (config, core, mesh_lib)
@@ -33,7 +41,7 @@ _SETTINGS = [
 
 def settings_key() -> tuple[Any, ...]:
     """All of JAX's state, in this thread, that can change what an operation does."""
-    return trace_context(), _current_trace.value, _debug_nans.value, _debug_infs.value, _default_prng.value
+    return trace_context(), *map(_value_of, _BESIDE_TRACE_CONTEXT)
 
 
 def save_settings() -> list[Any]:
@@ -52,14 +60,7 @@ def restored_settings(saved: list[Any]) -> Iterator[None]:
 
 def may_defer() -> bool:
     """Whether operations run eagerly now, on one device, with no check that must fire at their line."""
-    checks = (
-        config.disable_jit,
-        config.debug_nans,
-        config.debug_infs,
-        config.debug_key_reuse,
-        config.check_static_indices,
-        config.no_tracing,
-    )
+    checks = (config.debug_key_reuse, config.check_static_indices, config.no_tracing)
     error_checks = (
         config.error_checking_behavior_nan,
         config.error_checking_behavior_divide,
@@ -69,6 +70,7 @@ def may_defer() -> bool:
         core.trace_state_clean()
         and jax.sharding.get_abstract_mesh().empty
         and not config.mesh_context_manager.value
+        and not is_inspected()
         and not any(check.value for check in checks)
         and all(check.value == "ignore" for check in error_checks)
     )
@@ -76,17 +78,7 @@ def may_defer() -> bool:
 
 def is_inspected() -> bool:
     """Whether a setting asks JAX to watch, or not to compile, what runs."""
-    values = map(operator.attrgetter("value"), _INSPECTIONS)
-    return not {False, None, "allow"}.issuperset(values)
-
-
-_INSPECTIONS = (
-    config.disable_jit,
-    config.debug_nans,
-    config.debug_infs,
-    config.transfer_guard_host_to_device,
-    config.transfer_guard_device_to_host,
-)
+    return not {False, None, "allow"}.issuperset(map(_value_of, _INSPECTIONS))
 
 
 def with_thread_settings(fn: Callable[[], Any], default_device: Any = None) -> Callable[[], Any]:
