@@ -53,7 +53,14 @@ def both(build, prepare=lambda u: u):
 
 def interfaces():
     """For each row, the baseline, our form, and what is done to the input first."""
-    plain = jax.jit(relax)
+    plain, dynamic = jax.jit(relax), cj.jit(relax, dynamic_shapes=("n, _",))
+
+    def until_exact(u):
+        """A size is padded for up to several hundred calls. `benchmarks.cache` times those."""
+        for _ in range(1000):
+            dynamic(u).block_until_ready()
+        return u
+
     return {
         "decorator": both(lambda jit: jit(relax)),
         "NumPy input": both(lambda jit: jit(relax), np.asarray),
@@ -66,7 +73,7 @@ def interfaces():
         "shard_map": both(
             lambda jit: jit(jax.shard_map(relax, mesh=MESH, out_specs=ROWS, in_specs=ROWS)), sharded
         ),
-        "dynamic_shapes, warm": (plain, cj.jit(relax, dynamic_shapes=("n, _",)), jnp.asarray),
+        "dynamic_shapes, warm": (plain, dynamic, until_exact),
         "guaranteed constant": (plain, cj.jit(relax, guaranteed_const_argnums=0), jnp.asarray),
         "send, over io_callback": (
             jax.jit(logged(lambda x: io_callback(lambda x: None, None, x, ordered=True))),
