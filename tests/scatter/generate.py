@@ -131,6 +131,7 @@ def update_chain(rng, differentiable=False):
                 lambda: pool[rng.integers(50)],
                 lambda: pool[50 : 50 + count].reshape(sizes),
                 lambda: x.at[index].get(mode="clip"),
+                lambda: jnp.maximum(x.at[index].get(mode="clip"), jnp.flip(x).at[index].get(mode="clip")),
                 lambda: jnp.flip(older.at[index].get(mode="clip")),
                 lambda: x[tuple(int(rng.integers(size)) for size in shape)],
             ],

@@ -109,6 +109,12 @@ FIRES = {
         looped(lambda u, _: u.at[1:51, 1:51].set(sum(u[k : k + 50, :50] for k in range(6)))),
         GRID,
     ),
+    "added patch": ("write_in_place", looped(lambda u, _: u.at[4:44, 4:44].add(GRID[:40, :40])), GRID),
+    "scaled run": (
+        "write_in_place",
+        looped(lambda x, i: x.at[5:105].set(2 * x[5:105] + x[6:106] + i)),
+        ramp(100_000),
+    ),
     "swap": ("reads_before_write", looped(swap), ramp(50_000), ids(50_000, 4)),
     "stencil loop": ("double_buffer", looped(lambda u, _: smooth(u), 5), GRID),
 }
@@ -150,6 +156,8 @@ HOLDS_BACK = {
     "few ids": ("index_major", segment_sums(5000), ramp(32, 20), ids(5000, 20)),
     "float16": ("set_bits", looped(lambda x, i: x.at[i].set(x[i + 1])), ramp(200, 64, dtype=jnp.float16)),
     "one shifted read": ("hold_values", looped(lambda u, _: u.at[1:51, :50].set(u[:50, :50])), GRID),
+    "added rows": ("write_in_place", looped(lambda u, _: u.at[4:44].add(1.0)), GRID),
+    "patch that is read once": ("write_in_place", lambda u: 3 * u.at[4:44, 4:44].add(1.0), GRID),
     "recurrence": ("reads_before_write", looped(lambda x, i: x.at[i + 1].set(2 * x[i])), ramp(50_000)),
     "short loop": ("double_buffer", looped(lambda u, _: smooth(u), 3), GRID),
 }

@@ -233,6 +233,15 @@ def holding_values(update: Update, work: dataflow.Expression) -> Estimate:
     return Estimate(1.2 * moved * copies, 2 * moved + launch)
 
 
+def opaque_indices(update: Update) -> Estimate:
+    """XLA's loop skips the lines that miss the window, but tests each element of the others."""
+    # LLVM unrolls short axes, so a line runs along the last of the long ones.
+    axis = max((axis for axis, size in enumerate(update.shape) if size > 16), default=0)
+    is_partial = size_of(update.values) > 1 and update.window[axis] < update.shape[axis]
+    tested = math.prod(update.window[:axis] + update.shape[axis:]) if is_partial else 0
+    return Estimate(_in_place(update) + 0.3 * tested, _in_place(update) + 500)
+
+
 def is_widened(update: Update) -> bool:
     """Whether XLA converts the whole operand to a wider float, and back, to move a few elements."""
     if update.dtype == jnp.bfloat16:
@@ -303,7 +312,7 @@ def _in_place(update: Update) -> float:
         return windows * (0.5 if is_cached else 1.0) + _STREAM * payload + elements
     runs = payload / max(run, 1)
     touched = min(runs * max(run, _CACHE_LINE), total) * (0.6 if is_cached else 1.1)
-    return _STREAM * touched + 0.3 * runs + (0 if update.is_set else 0.8 * _STREAM * payload)
+    return _STREAM * touched + 0.3 * runs + (0 if update.is_set else 0.3 * _STREAM * payload)
 
 
 def _layer(write: Write, arithmetic: float) -> float:

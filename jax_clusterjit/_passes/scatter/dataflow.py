@@ -118,6 +118,18 @@ def is_fused_away(eqn: JaxprEqn, context: Context) -> bool:
     return not any(reader.primitive.name in UPDATES and reader.invars[0] is result for reader in readers)
 
 
+def is_fused_into_reader(atom: Atom, context: Context) -> bool:
+    """Whether ``atom``, after any further updates, goes only into a loop that passes over it anyway."""
+    for _ in range(_HORIZON):
+        if context.is_output(atom) or not context.is_used_once(atom):
+            return False
+        (reader,) = context.consumers(atom)
+        if reader.primitive.name not in UPDATES or reader.invars[0] is not atom:
+            return reader.primitive.name in FUSIBLE | REDUCTIONS
+        atom = reader.outvars[0]
+    return False
+
+
 def is_small_reader(eqn: JaxprEqn, array: Atom) -> bool:
     """Whether holding the results of ``eqn`` costs much less than copying the array that it reads."""
     results = eqn.outvars

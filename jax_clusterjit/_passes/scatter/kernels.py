@@ -38,7 +38,7 @@ _PRIMITIVES = frozenset(
     {*dataflow.FUSIBLE, *dataflow.REDUCTIONS, *dataflow.HASHES, *UPDATES, *LOOPS}
     | _numpy.names_with(_numpy.Trait.MOVES)
     | {"bitcast_convert_type", "cond", "cummax", "cummin", "cumprod", "cumsum", "dot_general", "fence"}
-    | {"random_seed", "random_unwrap", "random_wrap"}
+    | {"optimization_barrier", "random_seed", "random_unwrap", "random_wrap"}
 ) - {"atan", "cbrt", "erf", "tan"}  # The two generators round these differently.
 
 
