@@ -1,5 +1,6 @@
 """Turns a program into a Python function that calls one kernel for each equation."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,12 @@ _OPAQUE_CALLS = {
     "xla_metadata_call": ("jaxpr",),
 }
 
+# Diffrax, Lineax and Optimistix are built on these modules' primitives, whose ``impl`` is a JAX function.
+_EQUINOX_PRIMITIVES = (
+    "equinox._unvmap",
+    *(f"equinox.internal.{name}" for name in ("_loop", "_nontraceable", "_primitive")),
+)
+
 
 class Evaluator:
     """A report watches a run by overriding `operation`, `control` or `body`."""
@@ -61,7 +68,7 @@ class Evaluator:
                 return _numpy.kernel(eqn, step.into)
             except NotImplementedError as error:
                 raise self._unsupported(eqn, f", because {error}") from None
-        if definition := _compat.definition(eqn):
+        if definition := _compat.definition(eqn) or _equinox_definition(eqn):
             return self._call(eqn, _trace(eqn, definition))
         raise self._unsupported(eqn)
 
@@ -130,6 +137,12 @@ class Evaluator:
                 lines.append(f"del {listed(freed)}")
         lines.append(f"return ({listed(map(read, layout.outputs))})")
         return define([names[var] for var in layout.inputs], lines, namespace)
+
+
+def _equinox_definition(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    impl = eqn.primitive.impl
+    is_known = (getattr(impl, "__module__", None) or "").startswith(_EQUINOX_PRIMITIVES)
+    return functools.partial(impl, **eqn.params) if is_known else None
 
 
 def _trace(eqn: JaxprEqn, definition: Callable[..., Any]) -> ClosedJaxpr:

@@ -10,7 +10,7 @@ from jax_clusterjit._numpy import arrays
 from jax_clusterjit._numpy.table import Kernel, Op, Trait, kernel, register
 
 # The elements of a block. A few such arrays fit in a second-level cache.
-BLOCK = 1 << 16
+BLOCK = 1 << 18
 
 blocked_p = Primitive("blocked")
 blocked_p.multiple_results = True

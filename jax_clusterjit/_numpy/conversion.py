@@ -19,6 +19,13 @@ def converter(source: np.dtype[Any], target: np.dtype[Any]) -> Kernel:
         from_real = converter(np.finfo(source).dtype, target)
         return lambda x: from_real(x.real)
     wide_source, wide_target = widened(source), widened(target)
+
+    def cast(x: Any, *, out: Any = None) -> Any:
+        if out is None:
+            return x.astype(target)
+        np.copyto(out, x, "unsafe")
+        return out
+
     if wide_source.kind == "f" and wide_target.kind in "iu":
         low, high = int(jnp.iinfo(target).min), int(jnp.iinfo(target).max)
 
@@ -31,18 +38,18 @@ def converter(source: np.dtype[Any], target: np.dtype[Any]) -> Kernel:
                 result = np.where(x != x, limit(0), result)
             return result.astype(target, copy=False)
 
-        def hope(x: Any) -> Any:
+        def hope(x: Any, *, out: Any = None) -> Any:
             """The processor flags a value that these types cannot hold, which saves a look at the range."""
             try:
                 with np.errstate(invalid="raise"):
-                    return x.astype(target)
+                    return cast(x, out=out)
             except FloatingPointError:
                 return saturate(x)
 
         return hope if source == wide_source and target.name in ("int32", "int64") else saturate
     if wide_source != source and wide_target != target:  # NumPy lacks casts between some narrow types.
         return lambda x: x.astype(wide_source).astype(target)
-    return lambda x: x.astype(target)
+    return cast
 
 
 def _bitcast_convert_type(op: Op) -> Kernel:

@@ -278,28 +278,9 @@ register(
     _COMPUTES | Trait.EXACT_ON_INTEGERS,
 )
 
+_SAME_NAMES = "cbrt ceil cos cosh exp exp2 expm1 floor log log1p log2 sin sinh sqrt tan tanh"
 _UFUNCS = {
-    **{
-        name: name
-        for name in [
-            "cbrt",
-            "ceil",
-            "cos",
-            "cosh",
-            "exp",
-            "exp2",
-            "expm1",
-            "floor",
-            "log",
-            "log1p",
-            "log2",
-            "sin",
-            "sinh",
-            "sqrt",
-            "tan",
-            "tanh",
-        ]
-    },
+    **{name: name for name in _SAME_NAMES.split()},
     **{name: f"arc{name[1:]}" for name in ["acos", "acosh", "asin", "asinh", "atan", "atanh"]},
     "is_finite": "isfinite",
 }

@@ -138,26 +138,12 @@ def _zeros(op: Op) -> Kernel:
 
 
 # These only say something to the compiler or to a transformation.
-IDENTITIES = frozenset(
-    [
-        "copy",
-        "device_put",
-        "layout_constraint",
-        "name",
-        "optimization_barrier",
-        "preduced",
-        "pvary",
-        "random_clone",
-        "reduced_vary_cast",
-        "relayout",
-        "reshard",
-        "sharding_constraint",
-        "stage",
-        "stop_gradient",
-        "with_memory_space_constraint",
-        "xla_metadata_value",
-    ]
-)
+_IDENTITIES = """
+    copy device_put layout_constraint name optimization_barrier preduced pvary random_clone
+    reduced_vary_cast relayout reshard sharding_constraint stage stop_gradient with_memory_space_constraint
+    xla_metadata_value
+"""
+IDENTITIES = frozenset(_IDENTITIES.split())
 
 register(dict.fromkeys(IDENTITIES, _identity), Trait.NARROW)
 register({"copy": _identity, "pvary": _identity, "stop_gradient": _identity}, Trait.MOVES)

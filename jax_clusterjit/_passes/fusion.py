@@ -11,6 +11,7 @@ from jax_clusterjit._ir import rewrite
 from jax_clusterjit._numpy import Trait
 from jax_clusterjit._numpy.arrays import Type
 from jax_clusterjit._numpy.blocked import BLOCK, blocked_p
+from jax_clusterjit._passes.layout_assignment import last_uses
 
 
 def fuse_elementwise(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
@@ -31,8 +32,7 @@ def _fuse(closed: ClosedJaxpr) -> ClosedJaxpr:
     jaxpr = closed.jaxpr
     if not any(map(_is_large, jaxpr.eqns)):
         return closed
-    last = {a: i for i, eqn in enumerate(jaxpr.eqns) for a in eqn.invars if isinstance(a, Var)}
-    last.update((atom, len(jaxpr.eqns)) for atom in jaxpr.outvars if isinstance(atom, Var))
+    last = last_uses(jaxpr)
     eqns: list[JaxprEqn] = []
     chain: dict[Var, JaxprEqn] = {}
 

@@ -52,12 +52,17 @@ def assign_layout(jaxpr: ClosedJaxpr, *, reuse: bool = True) -> Layout:
     return _Planner(reuse).plan(jaxpr, _NONE, len(jaxpr.out_avals))
 
 
+def last_uses(jaxpr: Any) -> dict[Var, int]:
+    """The position of the last equation that reads each variable. That of an output is past the end."""
+    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+    return {atom: position for position, atoms in enumerate(readers) for atom in atoms if isinstance(atom, Var)}
+
+
 class _Memory:
     """Which live values may share which buffers. A buffer is named by the first value that it holds."""
 
     def __init__(self, jaxpr: Any, owned: frozenset[int]) -> None:
-        self.last = {a: i for i, eqn in enumerate(jaxpr.eqns) for a in eqn.invars if isinstance(a, Var)}
-        self.last.update((atom, len(jaxpr.eqns)) for atom in jaxpr.outvars if isinstance(atom, Var))
+        self.last = last_uses(jaxpr)
         self.writable: set[Var] = set()
         # Only the buffers that the program owns are tracked.
         self.buffers: dict[Var, set[Var]] = {}

@@ -16,29 +16,9 @@ _ADDED_BY_XLA = Site("(added by XLA)", "unknown:0", "")
 
 # Beside an addition, about what one element of any other function costs. This only orders fused lines.
 _SLOW_FUNCTION = 16
-_QUICK = frozenset(
-    [
-        "abs",
-        "add",
-        "add_any",
-        "and",
-        "dot_general",
-        "eq",
-        "ge",
-        "gt",
-        "le",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "not",
-        "or",
-        "sub",
-        "xor",
-    ]
-)
+_QUICK = """
+    abs add add_any and dot_general eq ge gt le lt max min mul ne neg not or sub xor
+""".split()  # noqa: SIM905
 
 # The costly opcodes that XLA rebuilds without their metadata, and how their primitives' names begin.
 _REBUILT = {"convolution": ("conv_general",), "dot": ("dot_general",), "reduce-window": ("cum", "reduce_")}

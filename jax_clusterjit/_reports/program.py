@@ -39,24 +39,26 @@ class Program(NamedTuple):
             None if isinstance(x, jax.ShapeDtypeStruct) else to_numpy(x, aval)
             for x, aval in zip([*call.operands, *refs], jaxpr.in_avals, strict=True)
         ]
-        if has_refs := any(
-            replaced is not None for replaced in replaces
-        ):  # The function itself will overwrite them.
+        has_refs = any(replaced is not None for replaced in replaces)
+        if has_refs:  # The function itself will overwrite them.
             values = [x if x is None else x.copy() for x in values]
         names = list(call.traced.arg_names or ())
         inputs = [*["a constant"] * (len(call.operands) - len(names)), *names, *["a ref"] * len(refs)]
         results = call.traced.out_tree.unflatten(range(call.traced.out_tree.num_leaves))
-        outputs = [*_paths("result", results), *(inputs[number] for number in replaces if number is not None)]
+        outputs = [
+            *by_path("result", results),
+            *(inputs[number] for number in replaces if number is not None),
+        ]
         return cls(jaxpr, values, inputs, outputs, has_refs or bool(jaxpr.effects))
 
     @classmethod
     def recorded(cls, fun: Callable[..., Any], args: Any, kwargs: Any) -> "Program":
         """The operations of one eager run. What came from Python or from a callback is a constant."""
         tape = _Tape()
-        given = _paths("args", args, is_array) | _paths("kwargs", kwargs, is_array)
+        given = by_path("args", args, is_array) | by_path("kwargs", kwargs, is_array)
         invars = [tape.define(x, Var(jax.typeof(x))) for x in given.values()]
         with _compat.Observer(tape.record).watching():
-            results = _paths("result", fun(*args, **kwargs), lambda leaf: isinstance(leaf, jax.Array))
+            results = by_path("result", fun(*args, **kwargs), lambda leaf: isinstance(leaf, jax.Array))
         outvars = list(map(tape.read, results.values()))
         nothing = _compat.trace_to_jaxpr(lambda: [], [])
         jaxpr = _compat.build_jaxpr(nothing, tape.consts, invars, tape.eqns, outvars)
@@ -76,7 +78,7 @@ class Program(NamedTuple):
         return np.errstate(all="ignore")(function)
 
 
-def _paths(root: str, tree: Any, keep: Callable[[Any], bool] = lambda leaf: True) -> dict[str, Any]:
+def by_path(root: str, tree: Any, keep: Callable[[Any], bool] = lambda leaf: True) -> dict[str, Any]:
     return {
         root + jax.tree_util.keystr(path): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)

@@ -29,42 +29,12 @@ _MARGIN = 4
 # Each seed is also run with the opposite signs, so a near tie falls both ways.
 _DISTURBANCES = [(seed, sign) for seed in range(6) for sign in (1, -1)]
 
-_NEVER_ROUND = (
-    frozenset(
-        [
-            "abs",
-            "ceil",
-            "clamp",
-            "complex",
-            "conj",
-            "convert_element_type",
-            "cummax",
-            "cummin",
-            "floor",
-            "imag",
-            "iota",
-            "max",
-            "min",
-            "neg",
-            "nextafter",
-            "real",
-            "reduce_max",
-            "reduce_min",
-            "reduce_precision",
-            "reduce_window_max",
-            "reduce_window_min",
-            "round",
-            "scatter-max",
-            "scatter-min",
-            "sign",
-            "sort",
-            "top_k",
-            "approx_top_k",
-            "bitcast_convert_type",
-        ]
-    )
-    | _numpy.structural.IDENTITIES
-)
+_EXACT = """
+    abs ceil clamp complex conj convert_element_type cummax cummin floor imag iota max min neg nextafter
+    real reduce_max reduce_min reduce_precision reduce_window_max reduce_window_min round scatter-max
+    scatter-min sign sort top_k approx_top_k bitcast_convert_type
+"""
+_NEVER_ROUND = _numpy.structural.IDENTITIES.union(_EXACT.split())
 
 
 class Reference:

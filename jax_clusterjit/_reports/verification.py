@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
@@ -20,7 +19,7 @@ from jax_clusterjit._passes.inliner import inline_call
 from jax_clusterjit._passes.layout_assignment import Step
 from jax_clusterjit._reports.layout import Report, Table, plural
 from jax_clusterjit._reports.lineage import is_inexact
-from jax_clusterjit._reports.program import Program
+from jax_clusterjit._reports.program import Program, by_path
 from jax_clusterjit._reports.reference import Reference
 from jax_clusterjit._reports.sites import site_of
 from jax_clusterjit._reports.subject import Subject
@@ -59,9 +58,7 @@ def verify(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificatio
     subject = Subject.of(fun, args, kwargs)
     program = subject.program().require_values("verify")
     reference = Reference(program)
-    leaves = {
-        f"result{jax.tree_util.keystr(path)}": x for path, x in jax.tree.leaves_with_path(subject.run())
-    }
+    leaves = by_path("result", subject.run())
     types, errors = {}, {}
     for number, (name, aval) in enumerate(zip(program.output_names, program.jaxpr.out_avals, strict=True)):
         if name not in leaves or not hasattr(aval, "dtype"):  # A ref or a token.

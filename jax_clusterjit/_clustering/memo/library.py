@@ -95,7 +95,7 @@ def is_users(module: str) -> bool:
     return module.partition(".")[0] not in _NOT_THE_USERS
 
 
-def is_users_function(function: types.FunctionType) -> bool:
+def is_worth_reading(function: types.FunctionType) -> bool:
     """Whether to look into ``function``. An installed package's code is left alone unless it uses JAX."""
     if not is_users(home(function)):
         return False

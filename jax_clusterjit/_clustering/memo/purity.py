@@ -73,7 +73,7 @@ class Code:
         # The methods that a dataclass, a named tuple or an enumeration is given.
         self.is_generated = code.co_qualname.startswith(_GENERATED) or self.module.startswith("namedtuple_")
         self.is_generated |= self.module in ("enum", "dataclasses")
-        self.is_users = library.is_users_function(function) and not self.is_generated
+        self.is_users = library.is_worth_reading(function) and not self.is_generated
         if self.is_users:
             self.attributes = _attributes(code)
             self.may_be_pure = _may_be_pure(code)
@@ -113,6 +113,10 @@ class Code:
 
 
 code_of = per_code(Code)
+
+
+def is_users_function(value: Any) -> bool:
+    return type(value) is types.FunctionType and code_of(value).is_users
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:

@@ -6,7 +6,6 @@ import enum
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from jax_clusterjit._clustering.memo import host_values
 from jax_clusterjit._clustering.memo.copies import Traced, is_unchanged
 from jax_clusterjit._clustering.memo.description import Description
 from jax_clusterjit._clustering.memo.parts import Opaque, rebuild
-from jax_clusterjit._clustering.memo.purity import code_of
+from jax_clusterjit._clustering.memo.purity import is_users_function
 from jax_clusterjit._compat import ArrayImpl, KeyArray, Tracer
 
 # Tracing unrolls Python's loops. A function that grows too long is entered instead, if that can be done.
@@ -86,7 +85,7 @@ def trace_call(
     from_host = [*host_values.numpy_positions(call), *range(count, count + len(varying))]
     layout = _Result()
     first = function is operator.call and rebuild(key, call.arrays, scalars)[0]
-    is_rewritable = type(first) is FunctionType and code_of(first).is_users
+    is_rewritable = is_users_function(first)
 
     def arguments(operands: Sequence[Any]) -> list[Any]:
         return rebuild(key, operands[:count], with_operands(scalars, varying, operands[count:]))

@@ -18,7 +18,7 @@ from typing import Any
 from jax_clusterjit._clustering import operators
 from jax_clusterjit._clustering.memo import library, lookup
 from jax_clusterjit._clustering.memo.description import Block
-from jax_clusterjit._clustering.memo.purity import code_of
+from jax_clusterjit._clustering.memo.purity import code_of, is_users_function
 from jax_clusterjit._clustering.variables import (
     DEFINITIONS,
     Variables,
@@ -193,7 +193,7 @@ class BlockFinder(ast.NodeTransformer):
                 return inside + _MIN_OPERATIONS
         elif any(function is each for each in _FREE_BUILTINS):
             return inside
-        elif type(function) is types.FunctionType and code_of(function).is_users:
+        elif is_users_function(function):
             if code_of(function).may_be_pure and not code_of(function).failures:
                 return inside + _MIN_OPERATIONS - 1
         elif function is not _UNKNOWN:

@@ -3,7 +3,6 @@
 import abc
 import collections
 import functools
-import itertools
 import operator
 import types
 import weakref
@@ -16,16 +15,15 @@ import numpy as np
 
 from jax_clusterjit import _scope
 from jax_clusterjit._clustering import operators
-from jax_clusterjit._clustering.deferral.escapes import resolve_arguments
-from jax_clusterjit._clustering.deferral.lazy import Lazy, force
+from jax_clusterjit._clustering.deferral.lazy import Lazy
 from jax_clusterjit._clustering.deferral.session import recording, thread
-from jax_clusterjit._clustering.deferral.tape import contexts
 from jax_clusterjit._clustering.memo import library, purity
 from jax_clusterjit._clustering.memo.lookup import record_call, record_users
-from jax_clusterjit._clustering.memo.purity import MAX_FAILURES, Code, code_of, per_code
+from jax_clusterjit._clustering.memo.purity import MAX_FAILURES, Code, code_of, is_users_function, per_code
 from jax_clusterjit._clustering.memo.tracing import Trust
-from jax_clusterjit._clustering.rewriting import bytecode, source
-from jax_clusterjit._compat import ArrayImpl, KeyArray, PjitFunction
+from jax_clusterjit._clustering.rewriting import adapters, bytecode, callbacks, source
+from jax_clusterjit._clustering.rewriting.adapters import on_host, outside
+from jax_clusterjit._compat import PjitFunction
 
 # They look at their caller's frame, or only pass their arguments along.
 _CALLED_AS_THEY_ARE = frozenset(
@@ -41,100 +39,11 @@ _SOLVERS = ("scipy.optimize", "scipy.integrate")
 _BUILTIN_MODULES = frozenset({"builtins", "math", "sys", "_heapq", "_operator", "_warnings"})
 _CONTAINERS = frozenset({list, dict, set, str, collections.deque, collections.defaultdict})
 
-_TRANSFORMING_MODULES = (jax.grad.__module__, library.home(jax.grad(abs)))
-_NEW = object.__new__
 _IN_SCOPE = _scope.scope("any")(print).__code__
 
 
-def _type(*args: Any, **kwargs: Any) -> Any:
-    if len(args) != 1 or not isinstance(args[0], Lazy):
-        return type(*args, **kwargs)
-    if args[0]._source is None or (thread.session and thread.session.context.is_transformed):
-        return type(force(args[0], "a check of its type"))
-    return KeyArray if jax.dtypes.issubdtype(args[0].dtype, jax.dtypes.prng_key) else ArrayImpl
-
-
-def _isinstance(value: Any, kinds: Any, /) -> bool:
-    return isinstance(value, kinds) or (isinstance(value, Lazy) and issubclass(_type(value), kinds))
-
-
-def _outside(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls code that knows nothing of stand-ins."""
-    if (session := thread.session) is not None:
-        session.leave(function, args, kwargs)
-    args, kwargs = resolve_arguments(args, kwargs, "a call")
-    return function(*args, **kwargs)
-
-
-def _on_host(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = resolve_arguments(args, kwargs, "a call of NumPy or SciPy")
-    return function(*args, **kwargs)
-
-
-def _with_callbacks(solver: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls one of SciPy's solvers, which spend their time in the functions that they are given."""
-    return _outside(solver, *map(_called_back, args), **{name: _called_back(x) for name, x in kwargs.items()})
-
-
-class _Callback:
-    """A function of the user's that a library calls. Each call is best-effort, and returns real arrays."""
-
-    def __init__(self, function: Any) -> None:
-        functools.update_wrapper(self, function)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        outer, function = thread.session, vars(self)["__wrapped__"]
-        if outer is None or (context := contexts.current()) is None:
-            return function(*args, **kwargs)
-        return outer.nested(outer.plans, outer.layers, context).call(callee, function, args, kwargs)
-
-    def __reduce__(self) -> Any:
-        return _Callback, (vars(self)["__wrapped__"],)
-
-
-def _called_back(value: Any) -> Any:
-    is_function = type(value) in (types.FunctionType, types.MethodType, functools.partial)
-    return _Callback(value) if is_function else value
-
-
-def _with_callback_inside(function: Any) -> Any:
-    """A copy of ``jax.grad(f)``, ``jax.vmap(f)`` or the like, with ``f`` as a callback."""
-    inner = function.__func__ if type(function) is types.MethodType else function
-    if type(inner) is types.FunctionType and code_of(inner).is_users:
-        return _Callback(function)
-    if type(function) is not types.FunctionType or code_of(function).module not in _TRANSFORMING_MODULES:
-        return function
-    cells = (types.CellType(_with_callback_inside(cell.cell_contents)) for cell in function.__closure__ or ())
-    return functools.update_wrapper(_clone(function, function.__code__, tuple(cells)), function)
-
-
 def _mapping(builtin: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return builtin(*map(callee, args[:1]), *map(guarded, args[1:]), **kwargs)
-
-
-def _combining(builtin: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return builtin(*map(guarded, args), **kwargs)
-
-
-def _consuming(builtin: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return builtin(guarded(args[0]), *args[1:], **kwargs) if args else builtin(**kwargs)
-
-
-def guarded(iterable: Any) -> Any:
-    """``iterable``, with the open cluster run before each of its steps if those are code that is not seen."""
-    kind = type(iterable)
-    if kind is types.GeneratorType:
-        code = iterable.gi_code
-        is_unseen = code.co_name != "<genexpr>" and callee not in code.co_consts
-    else:
-        is_unseen = _is_users_iterable(kind)
-    return map(functools.partial(_outside, next), itertools.repeat(iter(iterable))) if is_unseen else iterable
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users_iterable(kind: type) -> bool:
-    methods = (getattr(kind, name, None) for name in ("__iter__", "__next__"))
-    return any(type(method) is types.FunctionType and code_of(method).is_users for method in methods)
+    return builtin(*map(callee, args[:1]), *map(adapters.guarded, args[1:]), **kwargs)
 
 
 def _construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -153,19 +62,8 @@ _replacements: dict[int, Any] = {
             *(_scope.scope, functools.wraps, Lazy.item, len, range, int, float, bool, print),
         )
     },
-    id(type): _type,
-    id(isinstance): _isinstance,
-    id(id): functools.partial(_outside, id),
-    **{
-        id(builtin): functools.partial(adapter, builtin)
-        for adapter, builtins in {
-            _mapping: (map, functools.reduce),
-            _combining: (zip, itertools.chain),
-            _consuming: (enumerate, itertools.islice, list, next, sum, tuple),
-            _on_host: (bytearray, bytes, memoryview),
-        }.items()
-        for builtin in builtins
-    },
+    **adapters.BUILTINS,
+    **{id(builtin): functools.partial(_mapping, builtin) for builtin in (map, functools.reduce)},
 }
 
 
@@ -182,16 +80,15 @@ def callee(function: Any) -> Any:
     if kind is types.FunctionType:
         return _python_function(function)
     if kind is types.BuiltinFunctionType:
-        is_aware = type(function.__self__) in _CONTAINERS or function.__module__ in _BUILTIN_MODULES
-        return function if is_aware else functools.partial(_on_host, function)
+        takes_stand_ins = type(function.__self__) in _CONTAINERS or function.__module__ in _BUILTIN_MODULES
+        return function if takes_stand_ins else functools.partial(on_host, function)
     if kind is type or kind is abc.ABCMeta:
-        start = function.__init__
-        is_users = type(start) is types.FunctionType and code_of(start).is_users
-        return functools.partial(_construct, function) if is_users and function.__new__ is _NEW else function
+        is_users = is_users_function(function.__init__) and function.__new__ is object.__new__
+        return functools.partial(_construct, function) if is_users else function
     if kind is types.MethodType:
         return types.MethodType(callee(function.__func__), function.__self__)
     if kind is np.ufunc:
-        return functools.partial(_on_host, function)
+        return functools.partial(on_host, function)
     if kind is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, type) and kind is not type(jnp.float32):
@@ -205,7 +102,7 @@ def callee(function: Any) -> Any:
         return types.MethodType(callee(call), function)
     if call is None:
         return function
-    return functools.partial(_on_host if _package(kind.__module__) in _HOST_LIBRARIES else _outside, function)
+    return functools.partial(on_host if _package(kind.__module__) in _HOST_LIBRARIES else outside, function)
 
 
 def _package(module: str) -> str:
@@ -230,16 +127,17 @@ def _python_function(function: types.FunctionType) -> Any:
             return functools.partial(_whole_or_rewritten, function, code)
         return rewritten(function, code)
     package = _package(code.module)
+    if package == "scipy" and (function.__module__ or "").startswith(_SOLVERS):
+        return functools.partial(callbacks.solve, callee, function)
     if package in _HOST_LIBRARIES:
-        is_solver = getattr(function, "__module__", "").startswith(_SOLVERS)
-        return functools.partial(_with_callbacks if is_solver else _on_host, function)
+        return functools.partial(on_host, function)
     if package in _CALLED_AS_THEY_ARE or code.is_generated:
         return function
     if function.__code__ is _IN_SCOPE or code.module.startswith(_REWRITTEN):
         return rewritten(function, code)
     if library.is_pure(function):
         return _library_function(function)
-    return functools.partial(_whole_or_outside if code.may_be_pure else _outside, function)
+    return functools.partial(_whole_or_outside if code.may_be_pure else outside, function)
 
 
 def _whole_or_outside(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -248,7 +146,7 @@ def _whole_or_outside(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = record_call(session, operator.call, (function, *args), kwargs, Trust.UNKNOWN)
         if result is not NotImplemented:
             return result
-    return _outside(_with_callback_inside(function) if session else function, *args, **kwargs)
+    return outside(callbacks.inside(callee, function) if session else function, *args, **kwargs)
 
 
 def _whole_or_rewritten(function: types.FunctionType, code: Code, /, *args: Any, **kwargs: Any) -> Any:
@@ -259,7 +157,7 @@ def _whole_or_rewritten(function: types.FunctionType, code: Code, /, *args: Any,
 @per_code
 def _rewritten_code(function: types.FunctionType) -> tuple[types.CodeType, bool]:
     """The code to run, and whether its operators were left as they are."""
-    code = source.rewrite(function, callee, guarded)
+    code = source.rewrite(function, callee)
     return (code, False) if code else (bytecode.rewrite(function.__code__, callee), True)
 
 
@@ -275,17 +173,11 @@ def rewritten(function: types.FunctionType, code: Code) -> Callable[..., Any]:
     session.functions[code] = function
     if session.layers.calls:
         new_code, has_plain_operators = _rewritten_code(function)
-        clone = _clone(function, new_code, function.__closure__)
+        clone = adapters.clone(function, new_code, function.__closure__)
     else:
         clone, has_plain_operators = function, True
     if has_plain_operators and not _sees_through_stand_ins(function):
         return functools.partial(_with_stand_ins, clone)
-    return clone
-
-
-def _clone(function: types.FunctionType, code: types.CodeType, closure: Any) -> types.FunctionType:
-    clone = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    clone.__kwdefaults__ = function.__kwdefaults__
     return clone
 
 
