@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_clusterjit as cj
+from benchmarks import everyday_programs  # noqa: F401  (it adds to PROGRAMS)
 from benchmarks.branching_programs import PROGRAMS
 from benchmarks.timing import check, first_call, geometric_mean, race
 
@@ -27,8 +28,8 @@ def contenders(name, scale, with_torch):
     size = inspect.signature(make).parameters["n"].default * scale
     plain, split, data = make(jnp, size)
     functions = {"eager": plain, "cj": cj.jit(make(jnp, size)[0], must_compile=False), "split": split}
-    entries = {label: (function, jnp.asarray) for label, function in functions.items()}
-    if with_torch:
+    entries = {label: (function, jnp.asarray) for label, function in functions.items() if function}
+    if with_torch and PROGRAMS[name][1] in ("ordinary", "mask"):
         import torch
 
         torch.compiler.reset()
@@ -49,7 +50,7 @@ def steady(names, scale, with_torch, seconds):
     ratios = {}
     for name in names:
         kind = PROGRAMS[name][1]
-        entries, data = contenders(name, scale, with_torch and kind != "bound")
+        entries, data = contenders(name, scale, with_torch)
         runners = []
         for label, (function, convert) in entries.items():
             # Eager JAX must not meet a mask's count twice. Elsewhere each timed call runs all the inputs.
@@ -68,11 +69,11 @@ def steady(names, scale, with_torch, seconds):
         ratios[name] = {label: t / times["cj"] for label, t in times.items() if label != "cj"}
         row = "".join(f"  {label} {ratio:7.2f}x" for label, ratio in ratios[name].items())
         print(f"{name:20} {kind:8} cj {times['cj'] * 1e3:7.3f} ms, against:{row}", flush=True)
-    for kinds in (["ordinary"], ["ordinary", "mask"]):
+    for kinds in (["ordinary"], ["ordinary", "mask"], ["everyday"]):
         rows = [row for name, row in ratios.items() if PROGRAMS[name][1] in kinds]
-        means = "".join(
-            f"  {label} {geometric_mean([row[label] for row in rows]):.2f}x" for label in (rows or [{}])[0]
-        )
+        if not rows:
+            continue
+        means = "".join(f"  {label} {geometric_mean([row[label] for row in rows]):.2f}x" for label in rows[0])
         print(f"geometric mean of {len(rows)} ({' and '.join(kinds)}):{means}")
 
 

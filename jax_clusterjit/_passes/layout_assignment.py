@@ -55,7 +55,9 @@ def assign_layout(jaxpr: ClosedJaxpr, *, reuse: bool = True) -> Layout:
 def last_uses(jaxpr: Any) -> dict[Var, int]:
     """The position of the last equation that reads each variable. That of an output is past the end."""
     readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
-    return {atom: position for position, atoms in enumerate(readers) for atom in atoms if isinstance(atom, Var)}
+    return {
+        atom: position for position, atoms in enumerate(readers) for atom in atoms if isinstance(atom, Var)
+    }
 
 
 class _Memory:

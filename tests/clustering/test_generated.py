@@ -18,8 +18,16 @@ PROGRAMS = int(os.environ.get("GENERATED_PROGRAMS", "16"))
 PREAMBLE = """
 weight = jnp.arange(4)
 calls = []
+table = jnp.arange(40).reshape(10, 4) % 7
 class Box:
-    pass
+    def step(self, v):
+        self.count += 1
+        if v[0] > 2:
+            self.value = (self.value + v) % 6
+def branching(v, n):
+    if v[1] > n:
+        return v // 2
+    return v + 1 if n % 2 else v
 def pure(v, n):
     return (v * weight + n) % 7
 def impure(v):
@@ -29,9 +37,9 @@ def f(a, b, n):
     global weight
     c, m, rate, log, buffer, box = a, 2, 0.5, [], np.arange(4, dtype=np.int32), Box()
     items = alias = [a, b]
-    box.value = b
+    box.value, box.count, box.rows, state = b, 0, [], {'x': a, 'n': 1}
 """
-STATE = "a, b, c, n, m, rate, log, items, alias is items, buffer, box.value"
+STATE = "a, b, c, n, m, rate, log, items, alias is items, buffer, box.__dict__, state"
 
 
 class Writer:
@@ -40,13 +48,16 @@ class Writer:
 
     def array(self, depth=2):
         if not depth:
-            return self.choose(["a", "b", "c", "a", "b", "c", "items[0]", "box.value", "weight"])
+            return self.choose(
+                ["a", "b", "c", "a", "b", "c", "items[0]", "box.value", "weight", "state['x']"]
+            )
         x, y, n = self.array(depth - 1), self.array(depth - 1), self.integer(depth - 1)
         return self.choose(
             [
                 *(x, f"({x} + {y})", f"({x} * {n})", f"({n} - {x})", f"jnp.maximum({x}, {y})", f"{x}[::-1]"),
                 *(f"pure({x}, {n})", f"({x} + buffer)", f"jnp.where({x} > {n}, {x}, {y})", f"(-{x})"),
                 *(f"{x}.at[{n} % 4].set({y}[1])", f"jax.vmap(lambda v: v + {n})({x})", f"{x}.cumsum()"),
+                *(f"branching({x}, {n})", "table[m : m + 2].sum(0)"),
             ]
         )
 
@@ -66,6 +77,7 @@ class Writer:
         simple = [
             *(f"{name} = {x} % 9", f"{name} = {x} % 5", f"{name} += {self.array(0)} % 2", "a, b = b, c"),
             *(f"{self.choose('nm')} = {n} % 6", f"rate = rate / 2 + {n}", f"log.append({n})"),
+            *(f"box.step({x})", f"box.rows.append({name})", f"state['x'] = {x} % 7", f"state['n'] += {n}"),
         ]
         rare = [
             f"return {STATE}",
@@ -93,6 +105,7 @@ class Writer:
         i = f"i{depth}"
         heads = [
             [f"for {i} in range({n} % 3 + 8):", f"    m = (m + {i}) % 5"],
+            [f"for {i}, c in enumerate(table):", f"    state['n'] = {i}"],
             [f"{i} = 0", f"while {i} < 6 and ({self.test()} or {i} < 3):", f"    {i} += 1"],
         ]
         orelse = self.choose([[], [], ["else:", "    n += 1"]])

@@ -173,9 +173,37 @@ def changes_objects(x):
     return decay.__dict__, best
 
 
+def clipped(x):
+    size = jnp.abs(x).max()
+    if size > 1:
+        return x / size, 1
+    if size < 0.02:
+        raise ValueError("It has vanished.")
+    return x, 0
+
+
+def branching_helper(x):
+    history, table = {"clips": []}, jnp.arange(42.0)
+    for step in range(12):
+        x, was_clipped = clipped(x * 0.9 + table[4 * step : 4 * (step + 1)].min(initial=9) / 100)
+        history["clips"].append(was_clipped)
+    return x, history
+
+
+def skips_an_update(x):
+    params = {"w": x}
+    for step in range(12):
+        if step == 7:
+            continue
+        params = jax.tree.map(lambda w: w * 0.8, params)
+        assert params["w"][0] > 0
+    return params
+
+
 ROLLED = [
     *(counters, break_and_else, break_and_continue, early_return, big_integers, nested, logs, changes_type),
     *(pytrees, updates, numpy_operand, logs_of_arrays, rows, changes_objects),
+    *(branching_helper, skips_an_update),
 ]
 
 

@@ -155,6 +155,12 @@ def test_weights_of_a_jitted_callee_are_freed_with_the_function():
     assert ref() is None
 
 
+def test_jitted_callee_with_many_arguments_is_called_as_it_is():
+    step = jax.jit(lambda arrays: [jnp.sin(x) * 2 for x in arrays])
+    wrapper = check(lambda arrays: float(step(arrays)[0][0]), ([X + n for n in range(30)],))
+    assert not wrapper.compiled
+
+
 def test_long_pure_helper_is_not_unrolled():
     def helper(x):
         for _ in [None] * 500:

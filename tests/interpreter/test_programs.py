@@ -1,5 +1,7 @@
 """Random programs give the same bits with every pass as with none, and leave their arguments alone."""
 
+import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,3 +85,12 @@ def test_passes_keep_results(program, size):
     expected = tuple(_interpreter.interpret(jax.make_jaxpr(fun)(*args), *args))
     assert_same(results, (expected, expected))
     np.testing.assert_equal(list(args), before)
+
+
+def test_primitives_of_equinox():
+    def f(x):
+        x = eqxi.while_loop(lambda v: v.sum() < 9, lambda v: v * 2 + 1, x, max_steps=4, kind="bounded")
+        return eqx.error_if(x, x[0] < 0, "negative")
+
+    x = abs(normal(2, 3))
+    assert_same(interpreted(jax.vmap(f))(x), jax.jit(jax.vmap(f))(x))

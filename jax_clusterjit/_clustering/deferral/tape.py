@@ -30,6 +30,7 @@ class Operation:
     __slots__ = (
         "avals",
         "build",
+        "dispatches",
         "eager",
         "has_large_operand",
         "is_loop",
@@ -56,11 +57,19 @@ class Operation:
         self.size = len(self.primitives)
         self.has_large_operand = any(_bytes(aval) >= LARGE_INPUT for aval in jaxpr.in_avals)
         written = sum(map(_bytes, self.avals))
-        self.saving = self.size * _SECONDS_PER_PRIMITIVE + written * _SECONDS_PER_BYTE
+        self.dispatches = _dispatches(jaxpr, is_loop)
+        self.saving = self.dispatches * _SECONDS_PER_PRIMITIVE + written * _SECONDS_PER_BYTE
 
 
 def _bytes(aval: Any) -> int:
     return aval.size * aval.dtype.itemsize
+
+
+def _dispatches(jaxpr: ClosedJaxpr, is_loop: bool) -> int:
+    """How often eager JAX would dispatch, for one iteration: a jitted function counts once."""
+    loops = [eqn for eqn in jaxpr.eqns if is_loop and eqn.primitive.name == "while"]
+    inside = sum(_dispatches(body.jaxpr, is_loop) for eqn in loops for body in bodies(eqn))
+    return inside + sum(not _is_promotion(eqn) for eqn in jaxpr.eqns)
 
 
 def _evaluate(jaxpr: ClosedJaxpr, *operands: Any) -> list[Any]:

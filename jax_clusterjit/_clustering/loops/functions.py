@@ -26,7 +26,7 @@ from jax_clusterjit._clustering.loops.scalars import (
 from jax_clusterjit._compat import Tracer
 
 
-def scalar_callee(hazards: list[Any], function: Any) -> Any:
+def on_scalars(hazards: list[Any], function: Any) -> Any:
     """What a statement of a compiled loop calls in place of one of Python's functions on scalars."""
     if type(function) is types.MethodType and isinstance(function.__self__, Tracer):
         return (
@@ -41,6 +41,22 @@ def scalar_callee(hazards: list[Any], function: Any) -> Any:
         return replacement(hazards, *args, **kwargs) if is_traced else function(*args, **kwargs)
 
     return call
+
+
+def window(array: Any, index: Any) -> Any:
+    """``array[index]``, where a slice such as ``i : i + 32`` may move."""
+    parts = list(index) if type(index) is tuple else [index]
+    for axis, part in enumerate(parts):
+        if type(part) is not slice or Scalar not in (type(part.start), type(part.stop)):
+            continue
+        is_aligned = all(kind_of(before) in (slice, int) for before in parts[:axis])
+        if not (isinstance(array, jax.Array) and is_aligned and part.step is None):
+            raise TypeError(array)
+        size = part.stop - part.start
+        size.hazards.append(truth(part.start < 0) | truth(part.stop > array.shape[axis]))
+        array = lax.dynamic_slice_in_dim(array, part.start, size.constant(), axis)
+        parts[axis], index = slice(None), None
+    return array[tuple(parts) if index is None else index]
 
 
 def _item(hazards: list[Any], value: Any) -> Scalar:

@@ -15,12 +15,14 @@ from jax import lax
 from jax_clusterjit._clustering.deferral.lazy import force
 from jax_clusterjit._clustering.deferral.session import Session, recording
 from jax_clusterjit._clustering.deferral.tape import Operation
+from jax_clusterjit._clustering.loops.execution import Findings
 from jax_clusterjit._clustering.loops.guesses import costly_guesses
 from jax_clusterjit._clustering.loops.heap import Heap, store
+from jax_clusterjit._clustering.loops.logs import Log
 from jax_clusterjit._clustering.loops.rows import Rows
 from jax_clusterjit._clustering.loops.scalars import Range, Scalar, kind_of, number_of, wide
-from jax_clusterjit._clustering.loops.syntax import Outline, length_of
-from jax_clusterjit._clustering.loops.tracer import Findings, LoopTracer
+from jax_clusterjit._clustering.loops.syntax import Outline
+from jax_clusterjit._clustering.loops.tracer import LoopTracer
 from jax_clusterjit._clustering.memo import host_values
 from jax_clusterjit._clustering.memo.copies import Traced
 from jax_clusterjit._clustering.memo.description import Description
@@ -51,7 +53,7 @@ class LoopSite:
 
 
 class LoopRun:
-    """One run of a loop. `rewriting/source.py` has the statements that use it."""
+    """One run of a loop. `rewriting/transformer.py` has the statements that use it."""
 
     __slots__ = ("_is_open", "_rest", "_rows", "_site", "is_done", "item")
 
@@ -109,9 +111,9 @@ class LoopRun:
         namespace: dict[str, Any],
     ) -> tuple[int, Sequence[Any]]:
         outline, rest = self._site.outline, self._rest
-        logs = invariant[: len(outline.logs)]
+        logs = [log.find(root) for log, root in zip(outline.logs, invariant, strict=False)]
         call = Description().add(carried)
-        if call.has_numpy or call.has_closure or any(type(log) is not list for log in logs):
+        if call.has_numpy or call.has_closure:
             raise Opaque
         call.add([tuple(map(len, logs)), rest and (rest.start, rest.stop, str(rest.step))])
         varying = len(call.scalars)
@@ -146,7 +148,7 @@ class LoopRun:
 class _Layout:
     """How a loop's variables, places and logs lie in its results."""
 
-    def __init__(self, end: Description, findings: Findings, logs: Sequence[str]) -> None:
+    def __init__(self, end: Description, findings: Findings, logs: Sequence[Log]) -> None:
         self._key, self._kinds = end.key, [kind_of(scalar) for scalar in end.scalars]
         self._places = [*findings.places.values()]
         self._formats = [findings.formats.get(log) for log in logs]
@@ -225,7 +227,7 @@ class _Program:
         arrays, numbers = end.arrays, [trips, is_running, *map(number_of, end.scalars)]
         for log in filter(tracer.buffers.__contains__, outline.logs):
             arrays += tracer.buffers[log][0]
-            numbers += [number_of(after[length_of(log)]), *tracer.buffers[log][1]]
+            numbers += [number_of(after[log.length]), *tracer.buffers[log][1]]
         with wide():
             packed = jnp.concatenate([jnp.asarray(number, np.float64).reshape(-1) for number in numbers])
             return [*arrays, lax.bitcast_convert_type(packed, np.uint32).reshape(-1)]

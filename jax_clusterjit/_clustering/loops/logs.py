@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import collections
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +14,9 @@ from jax import lax
 from jax_clusterjit import _compat
 from jax_clusterjit._clustering.deferral.lazy import real
 from jax_clusterjit._clustering.loops.scalars import kind_of, number_of, wide
+from jax_clusterjit._clustering.memo import classes
 from jax_clusterjit._clustering.memo.description import Description
-from jax_clusterjit._clustering.memo.parts import Opaque, rebuild
+from jax_clusterjit._clustering.memo.parts import Opaque, fields_of, rebuild
 
 _MAX_ENTRIES = 128
 _MIN_ENTRIES = 4
@@ -21,6 +24,44 @@ _MAX_BYTES = 1 << 18
 
 Buffers = tuple[list[Any], list[Any]]
 """One for each array of an entry, and one for each of its Python scalars."""
+
+
+class Log(NamedTuple):
+    """A list that is a variable, or an attribute or an item of one."""
+
+    root: str
+    step: tuple[type, Any] | None = None
+
+    @staticmethod
+    def named_by(node: ast.AST) -> Log | None:
+        match node:
+            case ast.Name(root):
+                return Log(root)
+            case ast.Attribute(ast.Name(root), name):
+                return Log(root, (ast.Attribute, name))
+            case ast.Subscript(ast.Name(root), ast.Constant(str(key))):
+                return Log(root, (ast.Subscript, key))
+        return None
+
+    @property
+    def length(self) -> str:
+        """The name of the variable that stands for its length."""
+        return f".length of {self}"
+
+    def find(self, root: Any) -> list[Any]:
+        """The list itself, if no code of the user's must run to get it."""
+        match self.step:
+            case None:
+                found = root
+            case (ast.Subscript, key) if type(root) in (dict, collections.defaultdict):
+                found = root.get(key)
+            case (ast.Attribute, name) if classes.is_plain_field(type(root), name):
+                found = fields_of(root).get(name)
+            case _:
+                raise Opaque
+        if type(found) is not list:
+            raise Opaque
+        return found
 
 
 class Format(NamedTuple):

@@ -31,11 +31,18 @@ def wide() -> Any:
 class Scalar(jax.Array, StandsForScalar):
     """Among arrays it acts as a weakly typed one, as a Python scalar does."""
 
-    __slots__ = ("hazards", "kind", "number")
+    __slots__ = ("hazards", "kind", "number", "terms")
     __hash__ = None  # pyright: ignore[reportAssignmentType]
 
     def __init__(self, number: Any, kind: type, hazards: list[Any]) -> None:
         self.number, self.kind, self.hazards = number, kind, hazards
+        self.terms: dict[object, int] = {object(): 1}  # An integer as a sum of unknowns. None stands for 1.
+
+    def constant(self) -> int:
+        """Its value, if its unknowns cancel."""
+        if any(count for unknown, count in self.terms.items() if unknown is not None):
+            raise TypeError("The scalar varies.")
+        return self.terms.get(None, 0)
 
     @property
     def aval(self) -> Any:
@@ -121,7 +128,20 @@ def _calculate(name: str, left: Any, right: Any, hazards: list[Any]) -> Scalar:
                 is_extreme(a) | is_extreme(b) | is_extreme(result) | ((result == 0) & (a * b != 0))
             )
             result = jnp.where(hazards[-1], 0.0, result)  # It also keeps a product from fusing into a sum.
-        return checked(result, kind, hazards)
+        scalar = checked(result, kind, hazards)
+    if kind is int:
+        scalar.terms = _terms(name, left, right) or scalar.terms
+    return scalar
+
+
+def _terms(name: str, left: Any, right: Any) -> dict[object, int] | None:
+    if name == "mul" and Scalar in (type(left), type(right)) and int in (type(left), type(right)):
+        factor, scalar = (left, right) if type(left) is int else (right, left)
+        return {unknown: factor * count for unknown, count in scalar.terms.items()}
+    if name not in ("add", "sub"):
+        return None
+    a, b = (x.terms if type(x) is Scalar else {None: x} for x in (left, right))
+    return {unknown: getattr(operator, name)(a.get(unknown, 0), b.get(unknown, 0)) for unknown in a | b}
 
 
 def _operator(name: str, reflected: bool) -> Callable[[Scalar, Any], Any]:

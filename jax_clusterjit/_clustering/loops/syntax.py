@@ -15,6 +15,8 @@ import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax_clusterjit._clustering.loops.hooks import StatementHooks
+from jax_clusterjit._clustering.loops.logs import Log
 from jax_clusterjit._clustering.variables import (
     Variables,
     exposed,
@@ -25,8 +27,6 @@ from jax_clusterjit._clustering.variables import (
     writes,
 )
 
-CALLEE = ".callee"
-OWNER = ".owner"
 ITEM = ".item"
 
 
@@ -45,7 +45,7 @@ class If(NamedTuple):
 
 
 class Append(NamedTuple):
-    name: str
+    log: Log
     value: types.CodeType
 
 
@@ -66,18 +66,14 @@ class Outline(NamedTuple):
 
     loop: Loop
     carried: tuple[str, ...]
-    invariant: tuple[str, ...]  # The ``logs`` come first.
-    logs: tuple[str, ...]  # Lists that it appends to.
+    invariant: tuple[str, ...]  # The roots of the ``logs`` come first.
+    logs: tuple[Log, ...]
     reader: types.CodeType  # A function that reads the same globals, and closes over the other invariants.
     updated_in_place: frozenset[str]  # The targets of ``+=`` and the like.
 
 
 class _Unsupported(Exception):
     pass
-
-
-def length_of(log: str) -> str:
-    return f".length of {log}"
 
 
 def outline_loops(variables: Variables, filename: str) -> dict[ast.AST, Outline]:
@@ -90,10 +86,10 @@ def outline_loops(variables: Variables, filename: str) -> dict[ast.AST, Outline]
     return outlines
 
 
-def _appended_to(statement: ast.AST) -> str | None:
+def _appended_to(statement: ast.AST) -> Log | None:
     match statement:
-        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [value], [])):
-            return None if isinstance(value, ast.Starred) else name
+        case ast.Expr(ast.Call(ast.Attribute(owner, "append"), [value], [])):
+            return None if isinstance(value, ast.Starred) else Log.named_by(owner)
     return None
 
 
@@ -146,7 +142,7 @@ class _Reader:
         self._filename = filename
         self._expressions: list[ast.expr] = []
         self._written: set[str] = set()
-        self._logs: set[str] = set()
+        self._logs: set[Log] = set()
         self._owners: set[str] = set()
 
     def outline(self, node: ast.While | ast.For) -> Outline:
@@ -154,23 +150,31 @@ class _Reader:
             isinstance(each, (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)) for each in ast.walk(node)
         ):
             raise _Unsupported
-        self._logs = {
-            name for each in ast.walk(node) if (name := _appended_to(each))
-        } & self._variables.visible
-        self._logs -= writes([node])
+        fixed = self._variables.visible - writes([node])
+        self._logs = {log for each in ast.walk(node) if (log := _appended_to(each)) and log.root in fixed}
         self._owners = set().union(*map(_owners, node.body))
         loop = self._loop(node, is_outermost=True)
         if not self._variables.compared_by_identity().isdisjoint(loop.carried):
             raise _Unsupported
         if isinstance(loop.body[0], Exit) or self._written - self._variables.private(without=node):
             raise _Unsupported
-        logs = tuple(sorted(self._logs))
-        reader = ast.Lambda(parameters(self._written | self._logs), ast.Tuple(self._expressions, ast.Load()))
+        logs = tuple(sorted(self._logs, key=repr))
+        reader = ast.Lambda(
+            parameters(self._written | {log.root for log in logs if not log.step}),
+            ast.Tuple(self._expressions, ast.Load()),
+        )
         code = inner_code(
             inner_code(self._compile(ast.Lambda(parameters(self._variables.visible), reader), node))
         )
         updated = writes(each for each in ast.walk(node) if isinstance(each, ast.AugAssign))
-        return Outline(loop, loop.carried, (*logs, *code.co_freevars), logs, code, frozenset(updated))
+        return Outline(
+            loop,
+            loop.carried,
+            (*(log.root for log in logs), *code.co_freevars),
+            logs,
+            code,
+            frozenset(updated),
+        )
 
     def _loop(self, node: ast.While | ast.For, is_outermost: bool = False) -> Loop:
         outer, self._written = self._written, set()
@@ -212,9 +216,6 @@ class _Reader:
                 return If(self._test(test), self._block(body, may_break), self._block(orelse, may_break))
             case ast.Assert(test):
                 return If(self._test(test), [], [Exit()])
-            case ast.Assign(targets, ast.IfExp(test, yes, no)):
-                body, orelse = (ast.copy_location(ast.Assign(targets, each), statement) for each in (yes, no))
-                return self._statement(ast.If(test, [body], [orelse]), may_break)
             case ast.Assign() | ast.AugAssign():
                 self._written |= writes([statement])
                 stored = [_loaded(target) for target in _targets(statement) if not is_names(target)]
@@ -246,34 +247,8 @@ class _Reader:
     def _compile(self, node: Any, place: ast.AST) -> types.CodeType:
         node = ast.copy_location(copy.deepcopy(node), place)
         if not isinstance(node, ast.Lambda):
-            node = _Calls(self._logs).visit(node)
+            node = StatementHooks(self._logs).visit(node)
         tree, mode = (
             (ast.Expression(node), "eval") if isinstance(node, ast.expr) else (ast.Module([node], []), "exec")
         )
         return compile(ast.fix_missing_locations(tree), self._filename, mode, dont_inherit=True)
-
-
-class _Calls(ast.NodeTransformer):
-    """Passes what is called through `CALLEE` and what is stored to through `OWNER`.
-
-    The length of a log is read from a variable.
-    """
-
-    def __init__(self, logs: set[str]) -> None:
-        self._logs = logs
-
-    def visit_Call(self, node: ast.Call) -> ast.expr:
-        match node:
-            case ast.Call(ast.Name("len"), [ast.Name(name)], []) if name in self._logs:
-                return ast.copy_location(ast.Name(length_of(name), ast.Load()), node)
-        self.generic_visit(node)
-        node.func = ast.Call(ast.Name(CALLEE, ast.Load()), [node.func], [])
-        return node
-
-    def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.expr:
-        self.generic_visit(node)
-        if isinstance(node.ctx, ast.Store):
-            node.value = ast.Call(ast.Name(OWNER, ast.Load()), [node.value], [])
-        return node
-
-    visit_Subscript = visit_Attribute

@@ -21,25 +21,13 @@ from jax import lax
 
 from jax_clusterjit import _compat
 from jax_clusterjit._clustering.loops import scalars
-from jax_clusterjit._clustering.loops.functions import scalar_callee
-from jax_clusterjit._clustering.loops.guesses import guessing
-from jax_clusterjit._clustering.loops.heap import Heap, Place
-from jax_clusterjit._clustering.loops.logs import Format
+from jax_clusterjit._clustering.loops.execution import Executor, Findings
+from jax_clusterjit._clustering.loops.heap import Heap
+from jax_clusterjit._clustering.loops.logs import Format, Log
 from jax_clusterjit._clustering.loops.paths import Flag, Path, Variables, both, either, flatten, join, negate
 from jax_clusterjit._clustering.loops.rows import traced_item
 from jax_clusterjit._clustering.loops.scalars import Range, Scalar, number_of, wide
-from jax_clusterjit._clustering.loops.syntax import (
-    CALLEE,
-    ITEM,
-    OWNER,
-    Append,
-    Exit,
-    If,
-    Logic,
-    Loop,
-    Test,
-    length_of,
-)
+from jax_clusterjit._clustering.loops.syntax import ITEM, Append, Exit, If, Logic, Loop, Test
 from jax_clusterjit._clustering.memo.copies import Traced
 from jax_clusterjit._clustering.memo.parts import Opaque, rebuild
 from jax_clusterjit._clustering.memo.tracing import MAX_EQUATIONS
@@ -55,48 +43,32 @@ class Rolled(NamedTuple):
     is_running: Flag  # It stopped short, for Python to go on.
 
 
-class Findings:
-    """What a trace learns too late to act on. A loop is traced until it adds nothing."""
-
-    def __init__(self) -> None:
-        self.places: dict[str, Place] = {}
-        self.formats: dict[str, Format] = {}
-        self.numbers: dict[int, int] = {}  # Of the statements that may not be reached, by their ids.
-        self.costly: set[int] = set()  # Those of them that are left to Python.
-        self.is_hopeless = False
-
-    def count(self) -> int:
-        return len(self.places) + len(self.formats) + len(self.costly)
-
-
 class LoopTracer:
     def __init__(
         self, reader: types.FunctionType, heap: Heap, findings: Findings, hazards: list[Any]
     ) -> None:
         self.hazards = hazards
         self.buffers = {log: form.buffers() for log, form in findings.formats.items()}
-        self.refusals = 0  # How many ways could not be traced.
         self._heap, self._findings = heap, findings
-        self._log_starts: Variables = {}
+        self._log_starts: dict[Log, Any] = {}
         self._reader = reader
-        cells = zip(reader.__code__.co_freevars, reader.__closure__ or (), strict=True)
-        self._globals = reader.__globals__ | {name: cell.cell_contents for name, cell in cells}
-        self._globals[CALLEE] = functools.partial(scalar_callee, hazards)
-        self._globals[OWNER] = heap.check_owner
-        # One dictionary throughout, so that a lambda sees later assignments as it does in Python.
-        self._namespace: Variables = {}
+        self._executor = Executor(reader, heap, findings, hazards)
         self._exits: Flag = False
         self._branches = 0  # How many branches on traced values are open.
         self._breaks: list[Path] = []
         self._continues: list[Path] = []
         self._counters = itertools.count()
 
+    @property
+    def refusals(self) -> int:
+        return self._executor.refusals
+
     def run(
-        self, loop: Loop, variables: Variables, lengths: Variables, span: Range | None, source: Any
+        self, loop: Loop, variables: Variables, lengths: dict[Log, Any], span: Range | None, source: Any
     ) -> Rolled:
         """The outermost loop, from the start of an iteration. ``lengths`` are those of its logs."""
         self._log_starts = lengths
-        variables = variables | self._heap.variables() | {length_of(log): n for log, n in lengths.items()}
+        variables = variables | self._heap.variables() | {log.length: n for log, n in lengths.items()}
         counted = span and _Counted(span, source, next(self._counters))
         path = Path(True, variables | (counted.start() if counted else {}))
         enters = self._enters(loop, counted, path)
@@ -122,7 +94,7 @@ class LoopTracer:
                 if is_taken is True:
                     raise
                 self._exits, path = either(self._exits, is_taken), None
-                self.refusals += 1
+                self._executor.refusals += 1
                 self.hazards.clear()
             self._note_hazards(is_taken)
         return path
@@ -131,32 +103,17 @@ class LoopTracer:
         self._exits = either(self._exits, both(is_taken, functools.reduce(either, self.hazards, False)))
         self.hazards.clear()
 
-    def _execute(self, code: types.CodeType, variables: Variables) -> Any:
-        self._namespace.clear()
-        self._namespace.update(self._globals | variables)
-        with self._heap.holding(variables):
-            if not (self._branches or self._continues):
-                return eval(code, self._namespace)
-            number = self._findings.numbers.setdefault(id(code), len(self._findings.numbers))
-            if number in self._findings.costly:
-                raise Opaque
-            with guessing(number):
-                return eval(code, self._namespace)
-
     def _evaluate(self, code: types.CodeType, variables: Variables) -> Any:
-        """The value of an expression that stores nothing."""
-        value = self._execute(code, variables)
-        if any(new is not variables[name] for name, new in self._heap.variables().items()):
-            raise Opaque
-        return value
+        return self._executor.evaluate(code, variables, self._is_guessing())
+
+    def _is_guessing(self) -> bool:
+        return bool(self._branches or self._continues)
 
     def _statement(self, statement: Any, path: Path) -> Path | None:
         match statement:
             case types.CodeType():
-                self._execute(statement, path.variables)
-                names = (*path.variables, *(name for name in statement.co_names if name not in self._globals))
-                variables = {name: self._namespace[name] for name in names if name in self._namespace}
-                return Path(path.is_taken, variables | self._heap.variables())
+                variables = self._executor.execute(statement, path.variables, self._is_guessing())
+                return Path(path.is_taken, variables)
             case If():
                 return self._if(statement, path)
             case Loop():
@@ -195,18 +152,18 @@ class LoopTracer:
         self._branches -= 1
         return join([end for end in ends if end], self.hazards)
 
-    def _append(self, log: str, value: Any, path: Path) -> Path:
+    def _append(self, log: Log, value: Any, path: Path) -> Path:
         entry = flatten([value], self.hazards)
         form = self._findings.formats.setdefault(log, Format.of(entry))
         if form.key != entry.key:
             raise Opaque
-        length = path.variables[length_of(log)]
+        length = path.variables[log.length]
         if log in self.buffers:
             position = length - self._log_starts[log]
             self.hazards.append(scalars.truth(position >= form.capacity))
             written = form.write(self.buffers[log], entry, position.number, path.is_taken)
             self.buffers = self.buffers | {log: written}
-        return Path(path.is_taken, path.variables | {length_of(log): length + 1})
+        return Path(path.is_taken, path.variables | {log.length: length + 1})
 
     # Loops
 
@@ -253,7 +210,7 @@ class LoopTracer:
         return path
 
     def _carried(self, loop: Loop) -> list[str]:
-        return [*loop.carried, *self._heap.variables(), *map(length_of, self._log_starts)]
+        return [*loop.carried, *self._heap.variables(), *(log.length for log in self._log_starts)]
 
     def _enters(self, loop: Loop, counted: _Counted | None, path: Path) -> Flag:
         if counted:
@@ -274,19 +231,24 @@ class LoopTracer:
             path = Path(path.is_taken, path.variables | counted.take(path.variables))
         with self._own_jumps():
             end = self._block(loop.body, path)
-            end = join([*self._continues, end] if end else self._continues, self.hazards)
-            breaks = self._breaks
+            continues, breaks = self._continues, self._breaks
+        end = self._absorb(loop, end, continues)
         goes_on = both(end.is_taken, self._enters(loop, counted, end)) if end else False
         self._note_hazards(end.is_taken if end else False)
-        for broken in breaks:
-            joined: Any = join([broken, end] if end else [broken], self.hazards)
-            if end is None or all(name in joined.variables for name in self._carried(loop)):
-                end = joined
-            else:
-                self._exits = either(self._exits, broken.is_taken)
+        end = self._absorb(loop, end, breaks)
         if end is None:
             raise Opaque
         return end.variables, goes_on
+
+    def _absorb(self, loop: Loop, end: Path | None, jumps: Sequence[Path]) -> Path | None:
+        """``end``, joined with each of ``jumps`` that has the same types. Python takes the others."""
+        for jump in jumps:
+            joined: Any = join([jump, end] if end else [jump], self.hazards)
+            if end is None or all(name in joined.variables for name in self._carried(loop)):
+                end = joined
+            else:
+                self._exits = either(self._exits, jump.is_taken)
+        return end
 
     def _roll(
         self, loop: Loop, counted: _Counted | None, variables: Variables, enters: Flag, is_outermost: bool

@@ -1,6 +1,8 @@
 """Through which members a class can act, and which of them some code can reach."""
 
 import dataclasses
+import functools
+import inspect
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,6 +20,7 @@ _DUCK_TYPED = frozenset({"aval", "dtype", "init", "ndim", "shape", "sharding", "
 _BOOKKEEPING = frozenset({"_abc_impl", "_field_defaults", "_is_protocol"})
 
 
+@functools.lru_cache(maxsize=1024)
 def is_plain_python(kind: type) -> bool:
     """Whether all the state of an instance is in its attributes."""
     if hasattr(kind, "__del__") or not (library.is_users(kind.__module__) or library.is_pure_class(kind)):
@@ -27,6 +30,13 @@ def is_plain_python(kind: type) -> bool:
     except TypeError:  # A base is written in C.
         return False
     return True
+
+
+def is_plain_field(kind: type, name: str) -> bool:
+    """Whether reading this attribute of an instance runs no code."""
+    is_hooked = kind.__getattribute__ is not object.__getattribute__
+    member = getattr(kind, name, None)
+    return is_plain_python(kind) and not is_hooked and (member is None or inspect.ismemberdescriptor(member))
 
 
 def is_frozen(kind: Any) -> bool:

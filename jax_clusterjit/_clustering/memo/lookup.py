@@ -14,7 +14,7 @@ from jax_clusterjit._clustering.memo import library
 from jax_clusterjit._clustering.memo.description import Block, Description
 from jax_clusterjit._clustering.memo.library import Habit
 from jax_clusterjit._clustering.memo.parts import Opaque
-from jax_clusterjit._clustering.memo.purity import MAX_CREDIT, MAX_FAILURES, Code
+from jax_clusterjit._clustering.memo.purity import MAX_CREDIT, MAX_FAILURES, Record
 from jax_clusterjit._clustering.memo.tracing import Trust, trace_call, trace_flat
 from jax_clusterjit._compat import ArrayImpl
 
@@ -119,13 +119,13 @@ def family_of(
     return table.get(key) or _remember(session, table, key, Family(call.scalars, varying, floats_vary))
 
 
-def record_users(code: Code, call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Records a call of the user's own ``code`` whole, unless that has failed too often to be worth a try."""
-    session = recording() if code.failures < MAX_FAILURES else None
+def record_users(record: Record, call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Records a call of a user's function whole, unless that has failed too often to be worth a try."""
+    session = recording() if record.failures < MAX_FAILURES else None
     if session is None or not session.layers.pure_functions:
         return NotImplemented
     result = record_call(session, operator.call, call, kwargs, Trust.UNKNOWN)
-    code.failures = code.failures + 1 if result is NotImplemented else 0
+    record.failures = record.failures + 1 if result is NotImplemented else 0
     return result
 
 

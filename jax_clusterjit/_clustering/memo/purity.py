@@ -62,7 +62,11 @@ def per_code(compute: Callable[[types.FunctionType], T]) -> Callable[[types.Func
     return cached
 
 
-class Code:
+class Record:
+    failures = 0  # How many calls of a function in a row could not be recorded whole.
+
+
+class Code(Record):
     """What is known of a function from its code alone, and how tracing it has gone."""
 
     def __init__(self, function: types.FunctionType) -> None:
@@ -86,7 +90,7 @@ class Code:
             self.habits = library.habits_of_module(self.module)
         self.credit = MAX_CREDIT  # How many more signatures may be traced. Calls earn it back.
         is_hopeless = self.is_users and (code.co_flags & SUSPENDS or _stores_attributes(code))
-        self.failures = MAX_FAILURES if is_hopeless else 0  # How many calls in a row were not recorded whole.
+        self.failures = MAX_FAILURES if is_hopeless else 0
 
     def read(self, function: types.FunctionType) -> tuple[tuple[int, ...] | None, list[Any]]:
         """The values that ``function`` reads from outside, and through how many names it gets to each."""

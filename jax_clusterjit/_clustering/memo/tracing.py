@@ -18,7 +18,7 @@ from jax_clusterjit._clustering.memo.copies import Traced, is_unchanged
 from jax_clusterjit._clustering.memo.description import Description
 from jax_clusterjit._clustering.memo.parts import Opaque, rebuild
 from jax_clusterjit._clustering.memo.purity import is_users_function
-from jax_clusterjit._compat import ArrayImpl, KeyArray, Tracer
+from jax_clusterjit._compat import ArrayImpl, KeyArray, PjitFunction, Tracer
 
 # Tracing unrolls Python's loops. A function that grows too long is entered instead, if that can be done.
 MAX_EQUATIONS = 4096
@@ -121,7 +121,8 @@ def trace_call(
         return None
     # By the time that its cluster runs, the user's classes may have changed. The jaxpr has not.
     operation = Operation(jaxpr, layout.builder(), None if call.code or trust is Trust.UNKNOWN else eager)
-    is_slower = is_rewritable and len(key) > _PARTS_PER_PRIMITIVE * (operation.size + 2)
+    is_quick_as_it_is = is_rewritable or type(first) is PjitFunction
+    is_slower = is_quick_as_it_is and len(key) > _PARTS_PER_PRIMITIVE * (operation.dispatches + 2)
     return None if is_slower else operation
 
 

@@ -21,6 +21,8 @@ def outside(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls code that may do anything with an array, even delete it."""
     if (session := thread.session) is not None:
         session.leave(function, args, kwargs)
+        if not any(ref() is not None for ref in session.stand_ins):
+            return function(*args, **kwargs)
     args, kwargs = resolve_arguments(args, kwargs, "a call")
     return function(*args, **kwargs)
 
@@ -45,12 +47,6 @@ def guarded(iterable: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _is_users_iterable(kind: type) -> bool:
     return any(is_users_function(getattr(kind, name, None)) for name in ("__iter__", "__next__"))
-
-
-def clone(function: types.FunctionType, code: types.CodeType, closure: Any) -> types.FunctionType:
-    new = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    new.__kwdefaults__ = function.__kwdefaults__
-    return new
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:

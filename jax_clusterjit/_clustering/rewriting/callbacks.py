@@ -11,7 +11,8 @@ from jax_clusterjit._clustering.deferral.session import thread
 from jax_clusterjit._clustering.deferral.tape import contexts
 from jax_clusterjit._clustering.memo import library
 from jax_clusterjit._clustering.memo.purity import is_users_function
-from jax_clusterjit._clustering.rewriting.adapters import clone, outside
+from jax_clusterjit._clustering.rewriting.adapters import outside
+from jax_clusterjit._clustering.source import clone
 
 Callee = Callable[[Any], Any]
 

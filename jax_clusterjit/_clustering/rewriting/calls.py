@@ -14,14 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_clusterjit import _scope
-from jax_clusterjit._clustering import operators
+from jax_clusterjit._clustering import operators, source
 from jax_clusterjit._clustering.deferral.lazy import Lazy
 from jax_clusterjit._clustering.deferral.session import recording, thread
 from jax_clusterjit._clustering.memo import library, purity
 from jax_clusterjit._clustering.memo.lookup import record_call, record_users
-from jax_clusterjit._clustering.memo.purity import MAX_FAILURES, Code, code_of, is_users_function, per_code
+from jax_clusterjit._clustering.memo.purity import (
+    MAX_FAILURES,
+    Code,
+    Record,
+    code_of,
+    is_users_function,
+    per_code,
+)
 from jax_clusterjit._clustering.memo.tracing import Trust
-from jax_clusterjit._clustering.rewriting import adapters, bytecode, callbacks, source
+from jax_clusterjit._clustering.rewriting import adapters, bytecode, callbacks, transformer
 from jax_clusterjit._clustering.rewriting.adapters import on_host, outside
 from jax_clusterjit._compat import PjitFunction
 
@@ -40,6 +47,9 @@ _BUILTIN_MODULES = frozenset({"builtins", "math", "sys", "_heapq", "_operator", 
 _CONTAINERS = frozenset({list, dict, set, str, collections.deque, collections.defaultdict})
 
 _IN_SCOPE = _scope.scope("any")(print).__code__
+
+
+_records = weakref.WeakKeyDictionary[Any, Record]()
 
 
 def _mapping(builtin: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +105,9 @@ def callee(function: Any) -> Any:
         return function
     if library.is_pure(function) and kind.__module__.startswith("jax"):
         return _library_function(function)
-    if kind in (PjitFunction, jax.custom_jvp, jax.custom_vjp):
+    if kind is PjitFunction:
+        return functools.partial(_jitted, function)
+    if kind in (jax.custom_jvp, jax.custom_vjp):
         return functools.partial(_whole_or_outside, function)
     call = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
     if type(call) is types.FunctionType:
@@ -149,6 +161,11 @@ def _whole_or_outside(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return outside(callbacks.inside(callee, function) if session else function, *args, **kwargs)
 
 
+def _jitted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = record_users(_records.setdefault(function, Record()), (function, *args), kwargs)
+    return outside(function, *args, **kwargs) if result is NotImplemented else result
+
+
 def _whole_or_rewritten(function: types.FunctionType, code: Code, /, *args: Any, **kwargs: Any) -> Any:
     result = record_users(code, (function, *args), kwargs)
     return rewritten(function, code)(*args, **kwargs) if result is NotImplemented else result
@@ -157,7 +174,7 @@ def _whole_or_rewritten(function: types.FunctionType, code: Code, /, *args: Any,
 @per_code
 def _rewritten_code(function: types.FunctionType) -> tuple[types.CodeType, bool]:
     """The code to run, and whether its operators were left as they are."""
-    code = source.rewrite(function, callee)
+    code = transformer.rewrite(function, callee)
     return (code, False) if code else (bytecode.rewrite(function.__code__, callee), True)
 
 
@@ -173,7 +190,7 @@ def rewritten(function: types.FunctionType, code: Code) -> Callable[..., Any]:
     session.functions[code] = function
     if session.layers.calls:
         new_code, has_plain_operators = _rewritten_code(function)
-        clone = adapters.clone(function, new_code, function.__closure__)
+        clone = source.clone(function, new_code, function.__closure__)
     else:
         clone, has_plain_operators = function, True
     if has_plain_operators and not _sees_through_stand_ins(function):

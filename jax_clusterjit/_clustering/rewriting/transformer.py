@@ -1,6 +1,7 @@
 """Changes a function's syntax tree so that its calls, operators and loops can be recorded.
 
-``jnp.tanh(w @ x)`` becomes ``callee(jnp.tanh)(matmul(w, x))``.
+``jnp.tanh(w @ x)`` becomes ``callee(jnp.tanh)(matmul(w, x))``. The hooks are constants of the new code,
+so no name is added to any namespace.
 """
 
 import ast
@@ -9,10 +10,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from jax_clusterjit._clustering import operators
+from jax_clusterjit._clustering import operators, source
 from jax_clusterjit._clustering.loops import rows, syntax
 from jax_clusterjit._clustering.loops.launch import LoopSite
-from jax_clusterjit._clustering.rewriting.adapters import guarded
+from jax_clusterjit._clustering.rewriting.adapters import REWRITTEN, guarded
 from jax_clusterjit._clustering.rewriting.blocks import BlockFinder
 from jax_clusterjit._clustering.variables import DEFINITIONS, Variables
 
@@ -52,7 +53,20 @@ else:
 """
 
 
-class Transformer(ast.NodeTransformer):
+def rewrite(function: types.FunctionType, callee: Callable[[Any], Any]) -> types.CodeType | None:
+    """The rewritten code of ``function``, or None without its source."""
+    transformer = _Transformer(function, callee)
+    code = source.recompile(function, transformer.transform)
+    return code and _link(code.replace(co_consts=(*code.co_consts, REWRITTEN)), transformer.hooks)
+
+
+def _link(constant: Any, hooks: dict[str, Any]) -> Any:
+    if isinstance(constant, types.CodeType):
+        return constant.replace(co_consts=tuple(_link(each, hooks) for each in constant.co_consts))
+    return hooks.get(constant, constant) if type(constant) is str else constant
+
+
+class _Transformer(ast.NodeTransformer):
     """Changes the body of one function. The functions inside it are rewritten when they are called."""
 
     def __init__(self, function: types.FunctionType, callee: Callable[[Any], Any]) -> None:

@@ -1,8 +1,4 @@
-"""Compiles a function again from its source, as `transformer` changes it.
-
-The user's Python still runs, on the same lines of the same file. The hooks are constants of the new code,
-so no name is added to any namespace.
-"""
+"""Compiles a function again from its source, with changes. It keeps its file, its lines and its cells."""
 
 import __future__
 
@@ -17,25 +13,23 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax_clusterjit._clustering.rewriting.adapters import REWRITTEN
-from jax_clusterjit._clustering.rewriting.transformer import Transformer
 from jax_clusterjit._clustering.variables import DEFINITIONS
 
 _lock = threading.RLock()
 _parse = functools.lru_cache(maxsize=8)(ast.parse)
 
 
-def rewrite(function: types.FunctionType, callee: Callable[[Any], Any]) -> types.CodeType | None:
-    """The rewritten code of ``function``, or None if the source that it was compiled from is not at hand."""
+def recompile(function: types.FunctionType, transform: Callable[[Any], None]) -> types.CodeType | None:
+    """The code of ``function`` once ``transform`` has changed its tree, or None without its source."""
     # The compiler's warnings were given when the source was first compiled.
     with _lock, warnings.catch_warnings(action="ignore"):
         try:
-            return _rewrite(function, Transformer(function, callee))
+            return _recompile(function, transform)
         except (SyntaxError, ValueError, RecursionError):
             return None
 
 
-def _rewrite(function: types.FunctionType, transformer: Transformer) -> types.CodeType | None:
+def _recompile(function: types.FunctionType, transform: Callable[[Any], None]) -> types.CodeType | None:
     code = function.__code__
     module = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
@@ -54,14 +48,12 @@ def _rewrite(function: types.FunctionType, transformer: Transformer) -> types.Co
     for node in [node for statement in statements for node in ast.walk(statement)]:
         is_function = isinstance(node, (ast.FunctionDef, ast.Lambda))
         if is_function and (getattr(node, "name", "<lambda>"), _first_line(node)) == _place(code):
-            transformer.transform(node)
+            transform(node)
     candidates = _compile([*imports, *statements], code)
     if len(candidates) != len(originals):
         return None
     new = candidates[originals.index(code)]
-    if new.co_freevars != code.co_freevars:
-        return None
-    return _link(new.replace(co_consts=(*new.co_consts, REWRITTEN)), transformer.hooks)
+    return new if new.co_freevars == code.co_freevars else None
 
 
 def _first_line(node: Any) -> int:
@@ -90,7 +82,9 @@ def _compile(statements: list[ast.stmt], like: types.CodeType) -> list[types.Cod
     return [code for code in pending if _place(code) == _place(like)]
 
 
-def _link(constant: Any, hooks: dict[str, Any]) -> Any:
-    if isinstance(constant, types.CodeType):
-        return constant.replace(co_consts=tuple(_link(each, hooks) for each in constant.co_consts))
-    return hooks.get(constant, constant) if type(constant) is str else constant
+def clone(
+    function: types.FunctionType, code: types.CodeType, closure: Any, namespace: Any = None
+) -> types.FunctionType:
+    new = types.FunctionType(code, namespace or function.__globals__, None, function.__defaults__, closure)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
