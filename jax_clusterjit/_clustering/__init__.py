@@ -2,7 +2,7 @@
 
 The user's Python runs on every call. From the base up:
 
-- `deferral`: JAX operations give stand-ins and go on a tape, which runs as one cluster when a value is needed.
+- `deferral`: operations give stand-ins and go on a tape, which runs as one cluster when a value is needed.
 - `memo` records a pure call as one operation, keyed by a description of all that it can reach.
 - `masks` keeps ``x[mask]`` at a static size, and `operators` has the forms of array operators that record.
 - `loops` runs whole iterations of a loop inside XLA.

@@ -9,7 +9,7 @@ from jax.extend.core import Literal, Primitive
 from jax_clusterjit._numpy import arrays
 from jax_clusterjit._numpy.table import Kernel, Op, Trait, kernel, register
 
-# The elements of a block. A few such arrays fit in a second-level cache.
+# The elements of a block. A few such arrays fit in the processor's cache.
 BLOCK = 1 << 18
 
 blocked_p = Primitive("blocked")

@@ -20,7 +20,7 @@ def fuse_elementwise(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def _is_large(eqn: JaxprEqn) -> bool:
-    return any(Type.of(var.aval).size >= 2 * BLOCK for var in eqn.outvars)
+    return any(Type.of(var.aval).size >= BLOCK // 2 for var in eqn.outvars)
 
 
 def _is_fusible(eqn: JaxprEqn) -> bool:

@@ -196,7 +196,8 @@ def skips_an_update(x):
         if step == 7:
             continue
         params = jax.tree.map(lambda w: w * 0.8, params)
-        assert params["w"][0] > 0
+        if params["w"][0] < 0:
+            break
     return params
 
 
@@ -313,6 +314,12 @@ def leaves_a_product_to_numpy(x):
     return y
 
 
+def reads_a_value_inside_a_derivative(x):
+    while x[0] > 0.1:
+        x = x / 2 - 0.001 * jax.grad(lambda v: v.sum() * v[0].item())(x)
+    return x
+
+
 def unbound(x):
     while x[0] > 3:
         x = last = x / 1.1
@@ -325,6 +332,7 @@ def unbound(x):
         *(*ROLLED, raises, shares_a_list, mutates, closure_reads_variable, writes_to_numpy, grows, unbound),
         *(guards_an_endless_loop, changes_what_it_made, changes_a_class, changes_an_object_in_its_test),
         *(compares_with_false, formats_its_counter, compares_identities, leaves_a_product_to_numpy),
+        reads_a_value_inside_a_derivative,
     ],
 )
 def test_loop_acts_as_it_does_eagerly(program):

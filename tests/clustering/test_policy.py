@@ -157,7 +157,7 @@ def test_weights_of_a_jitted_callee_are_freed_with_the_function():
 
 def test_jitted_callee_with_many_arguments_is_called_as_it_is():
     step = jax.jit(lambda arrays: [jnp.sin(x) * 2 for x in arrays])
-    wrapper = check(lambda arrays: float(step(arrays)[0][0]), ([X + n for n in range(30)],))
+    wrapper = check(lambda arrays: float(step(arrays)[0].sum()), ([X + n for n in range(30)],))
     assert not wrapper.compiled
 
 

@@ -71,7 +71,7 @@ def nest(kind, program, trips, x, y, i):
 
 
 @settings(max_examples=150)
-@given(programs, st.sampled_from([3, 3, 128, 363]))
+@given(programs, st.sampled_from([3, 3, 128, 513]))
 def test_passes_keep_results(program, size):
     def fun(x, y, i):
         return run(program, x + 0.5, y, i)

@@ -58,8 +58,12 @@ class _Way:
         self.others: list[list[bool]] = []  # The answers of the ways that part from this one.
         self.is_taken: Flag = True
         self.scopes = contextlib.ExitStack()
-        self.settings = _compat.settings_key()
+        self._settings = _compat.settings_key()
         self._decided: dict[int, tuple[Any, bool]] = {}
+
+    def is_transformed(self) -> bool:
+        """Inside ``grad``, ``vmap`` or ``scan``, a test or a conversion means something else."""
+        return _compat.settings_key() != self._settings
 
     def decide(self, value: Any, condition: Any) -> bool:
         if id(value) not in self._decided:
@@ -147,13 +151,15 @@ class Executor:
         condition = truth(value)
         if type(condition) is bool:
             return condition
-        if _compat.settings_key() != self._way.settings:  # Inside ``vmap`` or ``scan``, Python would raise.
+        if self._way.is_transformed():
             raise Opaque
         if self._way.is_taken is True:
             self._start_guessing()
         return self._way.decide(value, condition)
 
     def _callee(self, function: Any) -> Any:
+        if self._way.is_transformed():
+            return function
         if type(function) is types.MethodType and is_users_function(function.__func__):
             return types.MethodType(self._callee(function.__func__), function.__self__)
         if is_users_function(function) and (code := hooks.hooked_code(function)):

@@ -134,13 +134,17 @@ def _calculate(name: str, left: Any, right: Any, hazards: list[Any]) -> Scalar:
     return scalar
 
 
+def _terms_of(value: Any) -> dict[object, int]:
+    return value.terms if type(value) is Scalar else {None: value}
+
+
 def _terms(name: str, left: Any, right: Any) -> dict[object, int] | None:
     if name == "mul" and Scalar in (type(left), type(right)) and int in (type(left), type(right)):
         factor, scalar = (left, right) if type(left) is int else (right, left)
         return {unknown: factor * count for unknown, count in scalar.terms.items()}
     if name not in ("add", "sub"):
         return None
-    a, b = (x.terms if type(x) is Scalar else {None: x} for x in (left, right))
+    a, b = (_terms_of(left), _terms_of(right))
     return {unknown: getattr(operator, name)(a.get(unknown, 0), b.get(unknown, 0)) for unknown in a | b}
 
 

@@ -7,7 +7,7 @@ import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from jax_clusterjit._clustering.memo import library
 from jax_clusterjit._clustering.memo.library import Habit
@@ -119,7 +119,7 @@ class Code(Record):
 code_of = per_code(Code)
 
 
-def is_users_function(value: Any) -> bool:
+def is_users_function(value: Any) -> TypeGuard[types.FunctionType]:
     return type(value) is types.FunctionType and code_of(value).is_users
 
 
