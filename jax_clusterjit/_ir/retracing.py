@@ -45,7 +45,7 @@ def body_operands(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 def select_lanes(running: Any, new: Any, old: Any) -> Any:
     """A carry of a ``while`` in which, after ``vmap``, each lane has a predicate of its own."""
     running = _compat.assume_invariant(running)  # As in JAX's own loop, the carry keeps its type.
-    return jnp.where(running.reshape(*running.shape, *[1] * (jnp.ndim(old) - running.ndim)), new, old)
+    return lax.select(lax.broadcast_in_dim(running, jnp.shape(old), range(running.ndim)), new, old)
 
 
 def split(values: Sequence[Any], *sizes: int) -> list[list[Any]]:

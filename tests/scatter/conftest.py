@@ -16,4 +16,4 @@ def every_legal_rewrite(monkeypatch):
     monkeypatch.setattr(cost, "MARGIN", 0.0)
     monkeypatch.setattr(cost, "HANDOFF", -float("inf"))
     monkeypatch.setattr(cost, "MEMORY_SLACK", 1e9)
-    monkeypatch.setattr(cost, "_MIN_GATHERED_WRITES", 2)
+    monkeypatch.setattr(cost.chains, "_MIN_GATHERED_WRITES", 2)

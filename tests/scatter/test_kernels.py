@@ -65,6 +65,7 @@ HOLDS_BACK = {
     "large product": (stacked(lambda x, row: x + jnp.outer(row, row) @ row), ROWS[0], ROWS),
     "callback": (stacked(lambda x, row: jax.pure_callback(np.add, x, x, row)), ROWS[0], ROWS),
     "rounding that would change": (stacked(lambda x, row: jnp.tan(x + row)), ROWS[0], ROWS),
+    "the same within a scatter": (stacked(lambda x, row: (x + row).at[:100].apply(jnp.tan)), ROWS[0], ROWS),
     "a branch with one result": (
         stacked(lambda x, row: lax.cond(row[0] > 1, lambda: x + row, lambda: x)),
         ROWS[0],

@@ -83,7 +83,9 @@ def test_chains_of_updates(nest, seed):
 @pytest.mark.parametrize("form", ["select", "concatenate", "gather"])
 def test_each_form_of_a_chain(form, seed, monkeypatch):
     # The cost model would always choose the same form for arrays this small.
-    monkeypatch.setattr(cost, "rank_forms", lambda writes, *_: [(form, len(writes), cost.Estimate(1, 1))])
+    monkeypatch.setattr(
+        cost.chains, "rank_forms", lambda writes, *_: [(form, len(writes), cost.Estimate(1, 1))]
+    )
     function, args = generate.slab_chain(np.random.default_rng(seed))
     assert_same(cj.jit(function)(*args), jax.jit(function)(*args))
     is_all_rewritten = not cj.explain(function, *args).skipped

@@ -1,5 +1,7 @@
 """Each rule fires where it pays, and holds back where it is illegal or would lose."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,28 @@ def running_rows(x):
     for i in range(len(x)):
         x = x.at[i].set(2 * x[i - 1] + x[i])
     return x
+
+
+def squared(x):
+    return x * x
+
+
+def leapfrog(fields, _):
+    first, second = fields
+    first = first.at[:-1].add(second[1:] - second[:-1])
+    return first, second.at[1:].add(first[1:] - first[:-1])
+
+
+def recurrence(x):
+    table = jnp.zeros((len(x), 8)).at[:, 0].set(1.0).at[:, 1].set(x)
+    for k in range(2, 8):
+        table = table.at[:, k].set(2 * x * table[:, k - 1] - table[:, k - 2])
+    return table
+
+
+def butterfly(x):
+    x = (x + 1).reshape(-1, 2, 4)
+    return x.at[:, 0].set(x[:, 0] + x[:, 1]).at[:, 1].set(x[:, 0] - x[:, 1])
 
 
 def unpack(v):
@@ -69,6 +93,8 @@ FIRES = {
     "stencil": ("writes_to_select", smooth, GRID),
     "interleaving": ("writes_to_select", lambda u: u.at[:, ::2].set(u[:, 1::2]).at[:, 1::2].set(-0.0), GRID),
     "permutation": ("writes_to_select", lambda x: jnp.zeros_like(x).at[ORDER].set(x), ramp(100_000)),
+    "columns from earlier columns": ("writes_to_select", recurrence, ramp(50_000) % 3),
+    "halves from both halves": ("writes_to_select", butterfly, ramp(400_000)),
     "slabs": ("writes_to_concatenate", running_rows, ramp(8, 50_000)),
     "slabs out of order": (
         "writes_to_concatenate",
@@ -115,6 +141,19 @@ FIRES = {
         looped(lambda x, i: x.at[5:105].set(2 * x[5:105] + x[6:106] + i)),
         ramp(100_000),
     ),
+    "squared patch": (
+        "write_in_place",
+        looped(lambda u, _: u.at[4:44, 4:44].set(squared(u[4:44, 4:44] + 1)), 2),
+        GRID,
+    ),
+    "fields in turn": ("hold_result", looped(leapfrog), (GRID, GRID.T)),
+    "gradient of a stencil": ("share_pads", jax.grad(lambda u: squared(smooth(u)).sum()), ramp(300, 300) % 7),
+    "masked columns of subnormals": (
+        "mask_the_update",
+        lambda x, p: jnp.where(p, x.at[3].add(1.0), x),
+        np.full((1000, 100), 1e-40, np.float32),
+        np.arange(100) < 50,
+    ),
     "swap": ("reads_before_write", looped(swap), ramp(50_000), ids(50_000, 4)),
     "stencil loop": ("double_buffer", looped(lambda u, _: smooth(u), 5), GRID),
 }
@@ -158,6 +197,14 @@ HOLDS_BACK = {
     "one shifted read": ("hold_values", looped(lambda u, _: u.at[1:51, :50].set(u[:50, :50])), GRID),
     "added rows": ("write_in_place", looped(lambda u, _: u.at[4:44].add(1.0)), GRID),
     "patch that is read once": ("write_in_place", lambda u: 3 * u.at[4:44, 4:44].add(1.0), GRID),
+    "whole rows": (
+        "writes_to_gather",
+        lambda x, v: functools.reduce(lambda x, v: x.at[0].set(v), v, x),
+        ramp(1, 1000),
+        ramp(200, 1000),
+    ),
+    "a result that only its loop reads": ("hold_result", looped(lambda u, _: u.at[1:].add(GRID[1:])), GRID),
+    "pads of different arrays": ("share_pads", lambda u: smooth(jnp.pad(u, 1) + jnp.pad(-u, (0, 2))), GRID),
     "recurrence": ("reads_before_write", looped(lambda x, i: x.at[i + 1].set(2 * x[i])), ramp(50_000)),
     "short loop": ("double_buffer", looped(lambda u, _: smooth(u), 3), GRID),
 }
@@ -178,6 +225,23 @@ def test_holds_back(case):
 @pytest.mark.parametrize("rate", [0.5, np.inf, np.nan])
 def test_a_factor_that_is_not_finite_reaches_every_element(rate):
     assert "accumulate_in_place" in rules(descend, ramp(2000, 32) + 1, np.array([3, 3, 7]), rate)
+
+
+@pytest.mark.parametrize("factor", [np.inf, -np.inf])
+def test_an_infinite_factor_multiplies_the_sum_and_not_its_terms(factor):
+    def step(x, values, factor):
+        return x - factor * jnp.zeros_like(x).at[np.array([1, 1, 2, 3])].add(values)
+
+    assert "accumulate_in_place" in rules(step, ramp(100_000), np.float32([1, -2, 3, 0]), factor)
+
+
+def test_a_batched_while_whose_counter_is_the_same_on_each_device():
+    def fill(x, count):
+        return lax.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, s[1].at[s[0]].set(1.0)), (0, x))[1]
+
+    mesh, lanes = jax.sharding.Mesh(jax.devices()[:2], ("lanes",)), jax.P("lanes")
+    mapped = jax.shard_map(jax.vmap(fill), mesh=mesh, in_specs=lanes, out_specs=lanes)
+    assert "mask_the_update" in rules(mapped, ramp(8, 50_000), np.arange(8))
 
 
 @pytest.mark.parametrize("which", [-1, 1, 5])

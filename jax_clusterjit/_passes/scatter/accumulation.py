@@ -29,7 +29,9 @@ def accumulate_in_place(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
         is_plain_sum = eqn.primitive.name != "sub" and factor is None
         if updates and is_plain_sum and not any(update.is_scatter and update.is_set for update in updates):
             continue  # XLA does this one itself.
-        if updates and judge.accepts("accumulate_in_place", updates, cost.accumulation(updates), context):
+        if updates and judge.accepts(
+            "accumulate_in_place", updates, cost.updates.accumulation(updates), context
+        ):
             return _add_into(eqn.invars[1 - side], signs[side], factor, updates, context)
     return None
 
@@ -46,7 +48,7 @@ def sum_the_values(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement
     axes = eqn.params["axes"]
     if not size_of(update.values) or not set(update.moving_axes) <= set(axes):
         return None
-    if not judge.accepts("sum_the_values", [update], cost.summing(update), context):
+    if not judge.accepts("sum_the_values", [update], cost.updates.summing(update), context):
         return None
 
     def compute(values: Array, *index_arrays: Array) -> Array:
@@ -103,10 +105,12 @@ def _add_into(
         remaining = iter(operands)
         scale = None if factor is None else next(remaining).reshape(())
         terms = [(update, [next(remaining) for _ in update.operands[1:]]) for update in updates]
-        if scale is not None and not is_finite:
-            array = _poison_untouched(array, scale, terms)
+        may_diverge = scale is not None and not is_finite and jnp.issubdtype(array.dtype, jnp.floating)
+        if scale is not None and may_diverge:
+            array = _add_unless_finite(array, sign * scale, terms)
         for update, (values, *index_arrays) in terms:
-            values = values if scale is None else values * scale
+            if scale is not None:
+                values = jnp.where(jnp.isfinite(scale), values * scale, 0) if may_diverge else values * scale
             array = _add(update, array, values if sign > 0 else -values, index_arrays)
         return array
 
@@ -114,22 +118,28 @@ def _add_into(
     return Replacement(compute, [base, *([] if factor is None else [factor]), *atoms])
 
 
-def _poison_untouched(array: Array, scale: Array, terms: list[tuple[Update, list[Array]]]) -> Array:
-    """An infinite or NaN factor turns the zeros into NaN, so it must reach the other elements too."""
+def _add_unless_finite(array: Array, scale: Array, terms: list[tuple[Update, list[Array]]]) -> Array:
+    """An infinite or NaN factor does not distribute, and makes NaN of the zeros, so it takes the sum."""
 
-    def poison(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_whole_sum(state: tuple[Array, Array]) -> tuple[Array, Array]:
         pending, array = state
         saved = [update.read(array, *index_arrays) for update, (_, *index_arrays) in terms]
         array, *saved = fence_p.bind(array, *saved)
-        array *= jnp.nan
-        for old, (update, (_, *index_arrays)) in zip(saved, terms, strict=True):
-            array = update.overwrite(array, old, *index_arrays)
-        return pending ^ pending, array
+        # The sum is built in the array's own buffer, whose other elements end as NaN anyway.
+        total = jnp.where(pending, 0, array)
+        for update, (values, *index_arrays) in terms:
+            total = _add(update, total, values, index_arrays)
+        total *= scale
+        news = [
+            old + update.read(total, *rest) for old, (update, (_, *rest)) in zip(saved, terms, strict=True)
+        ]
+        total, *news = fence_p.bind(total, *news)
+        for new, (update, (_, *index_arrays)) in zip(news, terms, strict=True):
+            total = update.overwrite(total, new, *index_arrays)
+        return pending ^ pending, total
 
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        return array
     # A loop of at most one trip, because XLA copies the operand of a ``cond``.
-    return lax.while_loop(lambda state: state[0], poison, (~jnp.isfinite(scale), array))[1]
+    return lax.while_loop(lambda state: state[0], add_whole_sum, (~jnp.isfinite(scale), array))[1]
 
 
 def _add(update: Update, array: Array, values: Array, index_arrays: list[Array]) -> Array:

@@ -36,12 +36,12 @@ def plan_chains(context: Context, judge: Judge) -> Plan:
         # A padded mask shares its branch with the padded values. But XLA keeps one that is used
         # twice in memory, and does not vectorise one in a loop that runs in place.
         pad_masks = needs_copy and len(chains) == 1 and context.parent is None
-        for form, length, estimate in cost.rank_forms(chain.writes, needs_copy, context):
+        for form, length, estimate in cost.chains.rank_forms(chain.writes, needs_copy, context):
             replacement = _build(form, chain.writes[:length], pad_masks, context)
             if replacement and judge.accepts(f"writes_to_{form}", updates[:length], estimate, context):
                 result = updates[length - 1].result
                 is_held = length < len(updates) or judge.should_hold(result, context)
-                for atom in cost.unvectorised(form, chain.writes[:length], context):
+                for atom in cost.chains.unvectorised(form, chain.writes[:length], context):
                     if (producer := context.producer(atom)) and atom not in plan:
                         plan[atom] = fenced(unchanged(producer))
                 plan[result] = fenced(replacement) if is_held else replacement

@@ -75,8 +75,9 @@ def _fused_producers(atom: Atom, stop: Atom | None, context: Context) -> Iterato
         eqn = context.producer(pending.pop(0))
         if eqn and eqn.primitive.name in FUSIBLE:
             yield eqn
-            pending += [a for a in eqn.invars if id(a) not in seen and not isinstance(a, Literal)]
-            seen.update(map(id, pending))
+            unseen = {id(a): a for a in eqn.invars if id(a) not in seen and not isinstance(a, Literal)}
+            pending += unseen.values()
+            seen.update(unseen)
 
 
 def fuses_badly(atom: Atom, context: Context, outputs_may_fuse: bool) -> bool:
@@ -115,19 +116,29 @@ def is_fused_away(eqn: JaxprEqn, context: Context) -> bool:
     readers = context.consumers(result)
     if eqn.primitive.name in TRANSCENDENTAL | {"div"} and len(readers) > 1:
         return False
-    return not any(reader.primitive.name in UPDATES and reader.invars[0] is result for reader in readers)
+    return not any(_is_written_by(result, reader) for reader in readers)
+
+
+def last_updated(atom: Atom, context: Context) -> Atom:
+    """What ``atom`` becomes after the updates, if any, of which each is the only use of its operand."""
+    for _ in range(_HORIZON):
+        readers = context.consumers(atom)
+        if not (readers and context.is_used_once(atom) and _is_written_by(atom, readers[0])):
+            break
+        atom = readers[0].outvars[0]
+    return atom
 
 
 def is_fused_into_reader(atom: Atom, context: Context) -> bool:
     """Whether ``atom``, after any further updates, goes only into a loop that passes over it anyway."""
-    for _ in range(_HORIZON):
-        if context.is_output(atom) or not context.is_used_once(atom):
-            return False
-        (reader,) = context.consumers(atom)
-        if reader.primitive.name not in UPDATES or reader.invars[0] is not atom:
-            return reader.primitive.name in FUSIBLE | REDUCTIONS
-        atom = reader.outvars[0]
-    return False
+    last = last_updated(atom, context)
+    return context.is_used_once(last) and any(
+        reader.primitive.name in FUSIBLE | REDUCTIONS for reader in context.consumers(last)
+    )
+
+
+def _is_written_by(atom: Atom, eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in UPDATES and eqn.invars[0] is atom
 
 
 def is_small_reader(eqn: JaxprEqn, array: Atom) -> bool:

@@ -31,7 +31,9 @@ def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement 
         return None
     inside = Context(body, context, eqn)
     stencils = {old: stencil for old, new in carries if (stencil := _fused_stencil(old, new, inside, judge))}
-    if not stencils or not judge.would_accept(list(stencils), cost.double_buffering(stencils, body), inside):
+    if not stencils or not judge.would_accept(
+        list(stencils), cost.loops.double_buffering(stencils, body), inside
+    ):
         return None
     judge.record("double_buffer", next(iter(stencils.values())))
     is_held = [n < carried and is_plain_array(v.aval) and size_of(v) > 1 for n, v in enumerate(eqn.outvars)]

@@ -17,7 +17,7 @@ def compare_with_iota(update: Update, context: Context, judge: Judge) -> Replace
     """``x.at[i].set(v)`` is ``where(iota == i, v, x)``, once for each index of a lane."""
     if update.count < 2 or any(update.window[axis] > 1 for axis in update.moving_axes):
         return None
-    estimate = cost.one_hot(update, judge.needs_copy(update, context), context)
+    estimate = cost.updates.one_hot(update, judge.needs_copy(update, context), context)
     if not judge.accepts("compare_with_iota", [update], estimate, context):
         return None
 
@@ -42,7 +42,7 @@ def index_major(update: Update, context: Context, judge: Judge) -> Replacement |
     """A scatter of strided windows is the transpose of a scatter of contiguous ones."""
     if not update.is_scatter or list(update.batch_axes) == list(range(len(update.batch))):
         return None
-    if not judge.accepts("index_major", [update], cost.index_major(update), context):
+    if not judge.accepts("index_major", [update], cost.updates.index_major(update), context):
         return None
     order = [axis for axis in range(len(update.shape)) if axis not in update.window_axes]
     order += update.window_axes

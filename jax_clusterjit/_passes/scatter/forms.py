@@ -59,9 +59,8 @@ def as_gather(writes: Sequence[Write], context: Context) -> Replacement | None:
     """Many small sets are one gather from a pool of their values, by a constant table."""
     axes, shape = changed_axes(writes), writes[0].update.shape
     extents = [shape[axis] for axis in axes]
-    if math.prod(extents) > MAX_FOLDED_ELEMENTS or not all(
-        w.points is None and w.update.is_set for w in writes
-    ):
+    are_boxes_set = all(write.points is None and write.update.is_set for write in writes)
+    if not axes or math.prod(extents) > MAX_FOLDED_ELEMENTS or not are_boxes_set:
         return None
     others = [size for axis, size in enumerate(shape) if axis not in axes]
     table = np.full(extents, -1, np.int32)

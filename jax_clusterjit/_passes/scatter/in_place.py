@@ -30,7 +30,7 @@ def write_in_place(update: Update, context: Context, judge: Judge) -> Replacemen
         return None
     if dataflow.is_fused_into_reader(update.result, context):
         return None
-    if not judge.accepts("write_in_place", [update], cost.opaque_indices(update), context):
+    if not judge.accepts("write_in_place", [update], cost.updates.opaque_indices(update), context):
         return None
     eqns = _computed_from(reads, work.eqns, context)
     inner = {*reads, *(var for eqn in eqns for var in eqn.outvars)}

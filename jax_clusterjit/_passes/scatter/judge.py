@@ -44,7 +44,9 @@ class Judge:
             update = Update.of(eqn)
             if not (update and is_plain_array(update.operand.aval) and size_of(update.values)):
                 continue
-            if context.depends_on_inputs(update.result):
+            if context.depends_on_inputs(update.result) or context.depends_on_inputs(
+                dataflow.last_updated(update.result, context)
+            ):
                 yield update
             else:
                 self.decline(eqn, "it is a constant, which XLA may fold")

@@ -58,7 +58,7 @@ def plan_kernels(context: Context, judge: Judge) -> dict[Any, Replacement]:
 
 
 def _is_worthwhile(loop: JaxprEqn, context: Context, judge: Judge) -> bool:
-    return _fits(loop, context) and judge.would_accept(loop.invars, cost.one_kernel(loop), context)
+    return _fits(loop, context) and judge.would_accept(loop.invars, cost.loops.one_kernel(loop), context)
 
 
 def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
@@ -92,6 +92,8 @@ def _fits(eqn: JaxprEqn, context: Context) -> bool:
         return False
     if inner := bodies(eqn):
         return all(_all_fit(body.jaxpr, context) for body in inner)
+    if (combiner := eqn.params.get("update_jaxpr")) and not _all_fit(_compat.close(combiner), context):
+        return False
     if name == "dot_general" and not _is_plain_product(eqn):
         return False
     return name == "fence" or dataflow.touched(eqn) < _LIBRARY_ELEMENTS

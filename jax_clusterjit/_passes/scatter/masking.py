@@ -2,22 +2,22 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._ir.retracing import select_lanes
 from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import Update, shape_of
 
-# The value that leaves each element as it is, a negative zero included.
-_NEUTRAL = {"scatter-add": -0.0, "scatter-sub": 0.0, "scatter-mul": 1.0}
+# The value that leaves an integer as it is. No float has one, since XLA's arithmetic flushes subnormals.
+_NEUTRAL = {"scatter-add": 0, "scatter-sub": 0, "scatter-mul": 1}
 _MAX_DEPTH = 64
 
 
@@ -51,7 +51,9 @@ def expose_lane_selects(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
     inside = Context(body, context, eqn)
     carries = zip(body.jaxpr.invars[eqn.params["body_nconsts"] :], body.jaxpr.outvars, strict=True)
     buffers = filter(None, (_updates_between(old, new, inside) for old, new in carries if lane_axes))
-    if not any(judge.would_accept(updates[0].operands, cost.masking(updates), inside) for updates in buffers):
+    if not any(
+        judge.would_accept(updates[0].operands, cost.updates.masking(updates), inside) for updates in buffers
+    ):
         return None
 
     def loop(*operands: Array) -> list[Array]:
@@ -60,8 +62,7 @@ def expose_lane_selects(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
 
         def step(carry: list[Array]) -> list[Array]:
             updated = jaxpr_as_fun(body)(*operands[split[0] : split[1]], *carry)
-            masks = (lax.broadcast_in_dim(live(carry), old.shape, lane_axes) for old in carry)
-            return list(map(lax.select, masks, updated, carry))
+            return list(map(functools.partial(select_lanes, live(carry)), updated, carry))
 
         return lax.while_loop(lambda carry: live(carry).any(), step, list(operands[split[1] :]))
 
@@ -76,7 +77,7 @@ def mask_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
     if not chain:
         return _undo_update(eqn, context, judge)
     updates = [update for update, _ in chain]
-    if not judge.accepts("mask_the_update", updates, cost.masking(updates), context):
+    if not judge.accepts("mask_the_update", updates, cost.updates.masking(updates), context):
         return None
     atoms = [atom for update, guards in chain for atom in (*update.operands[1:], *(g.which for g in guards))]
 
@@ -101,7 +102,7 @@ def _undo_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement |
         if updates and all(_masks_whole_windows(update, guard.axes) for update in updates):
             chain = {id(eqn), *(id(update.eqn) for update in updates)}
             copies = sum(_outlives(array, chain, context) for array in (old, *(u.result for u in updates)))
-            if not judge.accepts("undo_the_update", updates, cost.undoing(updates, copies), context):
+            if not judge.accepts("undo_the_update", updates, cost.updates.undoing(updates, copies), context):
                 return None
             indices = [update.index_atoms[0] for update in updates]
             return Replacement(functools.partial(_restore, updates, guard), [old, new, guard.which, *indices])
@@ -181,8 +182,8 @@ def _can_mask(update: Update, guards: list[_Guard]) -> bool:
         return True
     axes = {axis for guard in guards for axis in guard.axes}
     is_aligned = all(axis in update.lanes or update.window[axis] == update.shape[axis] for axis in axes)
-    has_neutral = update.eqn.primitive.name in _NEUTRAL and update.dtype.kind != "c"
-    return is_aligned and (update.is_set or has_neutral)
+    has_neutral = update.eqn.primitive.name in _NEUTRAL and update.dtype.kind in "iu"
+    return is_aligned and (update.is_set or update.turns == 1 or has_neutral)
 
 
 def _masks_whole_windows(update: Update, axes: dict[int, int]) -> bool:
@@ -200,13 +201,11 @@ def _apply_masked(
         indices, mode = _masked_indices(update, masks, index_arrays), lax.GatherScatterMode.FILL_OR_DROP
         return update.apply(array, values, indices, mode=mode, indices_are_sorted=False, unique_indices=False)
     own_axes = update.window_axes | {axis: update.batch_axes[lane] for axis, lane in update.lanes.items()}
-    if update.is_set:
-        unchanged: Any = update.read(array, *index_arrays)
-    else:
-        unchanged = np.array(_NEUTRAL[update.eqn.primitive.name]).astype(update.dtype)
-    return update.apply(
-        array, jnp.where(_align(masks, own_axes, values.shape), values, unchanged), *index_arrays
-    )
+    mask = _align(masks, own_axes, values.shape)
+    if update.is_set or update.turns == 1:
+        old = update.read(array, *index_arrays)
+        return update.overwrite(array, jnp.where(mask, update.combine(old, values), old), *index_arrays)
+    return update.apply(array, jnp.where(mask, values, _NEUTRAL[update.eqn.primitive.name]), *index_arrays)
 
 
 def _masked_indices(

@@ -17,7 +17,9 @@ from jax_clusterjit._passes.scatter.update import UPDATES, Update
 
 def set_bits(update: Update, context: Context, judge: Judge) -> Replacement | None:
     """A set only moves bits, so it commutes with a bitcast."""
-    if not _is_widened_set(update) or not judge.accepts("set_bits", [update], cost.bits(update), context):
+    if not _is_widened_set(update) or not judge.accepts(
+        "set_bits", [update], cost.updates.bits(update), context
+    ):
         return None
 
     def compute(array: Array, values: Array, *index_arrays: Array) -> Array:
@@ -40,7 +42,7 @@ def carry_bits(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | N
         if not update or not _is_widened_set(update):
             continue
         is_buffer = dataflow.carry_number(dataflow.strip(output, UPDATES, inside), inside) == number
-        if is_buffer and judge.would_accept(update.operands, cost.bits(update), inside):
+        if is_buffer and judge.would_accept(update.operands, cost.updates.bits(update), inside):
             dtypes[number] = update.dtype
     if not dtypes:
         return None
@@ -79,7 +81,7 @@ def cancel_bitcasts(eqn: JaxprEqn, context: Context) -> Replacement | None:
 
 
 def _is_widened_set(update: Update) -> bool:
-    return update.is_set and isinstance(update.dtype, np.dtype) and cost.is_widened(update)
+    return update.is_set and isinstance(update.dtype, np.dtype) and cost.updates.is_widened(update)
 
 
 def _unsigned(dtype: np.dtype) -> np.dtype:

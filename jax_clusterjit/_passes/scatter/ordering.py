@@ -26,11 +26,24 @@ def hold_values(update: Update, context: Context, judge: Judge) -> Replacement |
     work = dataflow.expression(update.values, update.operand, context)
     if update.count > 1 or len(work.self_reads) < 3:
         return None
-    if not judge.accepts("hold_values", [update], cost.holding_values(update, work), context):
+    if not judge.accepts("hold_values", [update], cost.updates.holding_values(update, work), context):
         return None
     return Replacement(
         lambda array, values, *rest: update.apply(array, fence(values), *rest), update.operands
     )
+
+
+def hold_result(update: Update, context: Context, judge: Judge) -> Replacement | None:
+    """XLA repeats an update within each of its readers, and so must copy the carry that it overwrites."""
+    is_carried = dataflow.carry_number(update.operand, context) is not None and context.is_output(
+        update.result
+    )
+    readers = [eqn for eqn in context.consumers(update.result) if eqn.primitive.name in dataflow.FUSIBLE]
+    if update.count > 1 or not is_carried or not readers:
+        return None
+    if not judge.accepts("hold_result", [update], cost.updates.holding_result(update), context):
+        return None
+    return fenced(unchanged(update.eqn))
 
 
 def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
@@ -83,7 +96,9 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
             dataflow.is_small_reader(eqn, update.operand) for eqn in escaping
         ):
             continue
-        if judge.accepts("reads_before_write", [update], cost.ordering(update, escaping, context), context):
+        if judge.accepts(
+            "reads_before_write", [update], cost.updates.ordering(update, escaping, context), context
+        ):
             held.update({eqn.outvars[0]: eqn for eqn in escaping if eqn.primitive.name in _FUSED_READS})
             held.update({producer.outvars[0]: producer} if producer and is_rewritten else {})
             waiting[update.eqn.outvars[0]] = update, [_used_result(eqn, context) for eqn in escaping]

@@ -22,6 +22,7 @@ from jax_clusterjit._passes.scatter import (
     narrow_floats,
     normal_form,
     ordering,
+    padding,
 )
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.log import Log
@@ -75,6 +76,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         Pass("cancel_bitcasts", narrow_floats.cancel_bitcasts),
         on_updates(ordering.hold_values),
         on_updates(in_place.write_in_place),
+        on_updates(ordering.hold_result),
         Pass("postpone_updates", lambda eqn, context: None, ordering.postpone_updates),
         on_jaxprs(ordering.plan_reads_first),
         on_equations(double_buffering.double_buffer),
@@ -82,6 +84,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
     return [
         Pass("normalize", normal_form.normalize),
         *(on_any_update if contains(program, UPDATES) else ()),
+        on_jaxprs(padding.plan_shared_pads),
         report,
         *([on_jaxprs(kernels.plan_kernels)] if _compat.SPLITS_SMALL_LOOPS and not target.exported else ()),
     ]

@@ -1,0 +1,198 @@
+"""Estimates for each form that a chain of writes can take."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn
+
+from jax_clusterjit import _compat
+from jax_clusterjit._compat import Atom
+from jax_clusterjit._ir import Context
+from jax_clusterjit._passes.scatter import dataflow, regions
+from jax_clusterjit._passes.scatter.cost.machine import (
+    ARITHMETIC,
+    GATHERED,
+    PARALLEL_BYTES,
+    STREAM,
+    WAKE_THREADS,
+    Estimate,
+    byte_count,
+    holding,
+    in_place,
+    launch_time,
+    pass_time,
+    run_bytes,
+)
+from jax_clusterjit._passes.scatter.regions import Write
+from jax_clusterjit._passes.scatter.update import Update, size_of
+
+_MAX_SELECTS = 32  # More would take long to compile.
+_MIN_GATHERED_WRITES = 12
+
+
+def rank_forms(
+    writes: Sequence[Write], needs_copy: bool, context: Context
+) -> list[tuple[str, int, Estimate]]:
+    """For each form, the length of the start of the chain for which it saves most. Best first."""
+    best: dict[str, tuple[str, int, Estimate]] = {}
+    tally = _Tally(writes[0].update, needs_copy, context)
+    for length, write in enumerate(writes, 1):
+        tally.add(write)
+        for form, estimate in tally.estimates().items():
+            if form not in best or estimate.saving > best[form][2].saving:
+                best[form] = form, length, estimate
+    return sorted(best.values(), key=lambda entry: -entry[2].saving)
+
+
+@dataclasses.dataclass
+class _Tally:
+    """Running totals over the start of a chain."""
+
+    first: Update
+    needs_copy: bool
+    context: Context
+    writes: list[Write] = dataclasses.field(default_factory=list)
+    # The time that the writes take as they are, and what they add to each form.
+    as_written: float = 0
+    selected: float = 0
+    joined: float = 0
+    pooled: float = 0
+    # The time to hold values that would keep a concatenation from being vectorised.
+    held: float = 0
+    minor_pads: int = 0
+    reads_operand: bool = False
+    copied_bytes: int = 0
+    # For each write, the bytes of its values if they are rolled.
+    rolled: list[int] = dataclasses.field(default_factory=list)
+
+    def add(self, write: Write) -> None:
+        update, launch = write.update, launch_time(self.context)
+        work = dataflow.expression(update.values, update.operand, self.context)
+        arithmetic = ARITHMETIC * work.arithmetic * size_of(update.values)
+        payload = byte_count(update, size_of(update.values))
+
+        # XLA copies out what an in-place write reads from elsewhere in its own operand.
+        shifted = [eqn for eqn in work.self_reads if regions.box_read(eqn) != write.box]
+        copied = sum(min(payload, byte_count(update, size_of(eqn.outvars[0]))) for eqn in shifted)
+        self.copied_bytes = max(self.copied_bytes, copied + payload * (update.count > 1))
+        self.as_written += launch * (1 + len(shifted)) + in_place(update) + arithmetic + 1.2 * STREAM * copied
+        self.reads_operand |= not all(map(self._reads_earlier_values, work.self_reads))
+        # It copies all of an array that is still read after the first write into it.
+        if self.writes and any(atom is self.first.operand for eqn in work.eqns for atom in eqn.invars):
+            self.needs_copy = True
+        self.rolled.append(payload * any(eqn.primitive.name == "concatenate" for eqn in work.eqns))
+
+        # LLVM gives up on a loop with several pads along its innermost axis.
+        minor = write.box[-1] if write.box else range(1)
+        self.minor_pads += minor.step == 1 and len(minor) > 1 and max(32, len(minor)) < update.shape[-1]
+        self.selected += _layer(write, arithmetic) * max(1, self.minor_pads) ** 2
+        self.selected += holding(_slow_parts(update.values, work, _is_stretched(write)), launch)
+        self.held += holding(_slow_parts(update.values, work, is_branched=True), launch)
+        is_slab = run_bytes(update) >= 128
+        self.joined += arithmetic / 2 + STREAM * payload * (
+            1 if is_slab else 3 if len(self.writes) < 4 else math.inf
+        )
+        self.pooled += arithmetic / 2 + launch / 4 + in_place(update) / 3
+        if (
+            not self.writes
+            and update.count == 1
+            and dataflow.uniform_value(update.operand, self.context) is not None
+        ):
+            self.as_written = self.selected + pass_time(update) * (
+                not self.needs_copy
+            )  # XLA makes a pad of it.
+        self.writes.append(write)
+
+    def estimates(self) -> dict[str, Estimate]:
+        """An estimate for each form that might suit the writes so far."""
+        first, length, launch = self.first, len(self.writes), launch_time(self.context)
+        size, stream = size_of(first.operand), pass_time(first)
+        before = stream * self.needs_copy + self.as_written
+        is_carried = dataflow.carry_number(first.operand, self.context) is not None
+        # XLA spreads a fused loop over threads, where the writes stayed on one. Waking them takes time.
+        base = launch + WAKE_THREADS * min(1.0, size / 20_000)
+        base += stream * (1.5 if is_carried and self.reads_operand else 1.0)
+        afters = {}
+        if length <= _MAX_SELECTS:
+            afters["select"] = base + self._select_slowdown() * self.selected
+        if length > 1 and self.joined < math.inf:
+            # XLA fuses a concatenation of a few parts. More are computed first and then copied.
+            afters["concatenate"] = (
+                base + self.held + self.joined * (0.6 if length <= 4 else 1.0) + stream * is_carried
+            )
+        if length >= _MIN_GATHERED_WRITES:
+            afters["gather"] = base + launch + stream + self.pooled + GATHERED * size
+        extra = self._extra_bytes()
+        return {
+            form: Estimate(before, after, form == "gather" and size <= 4 * length, extra)
+            for form, after in afters.items()
+        }
+
+    def _select_slowdown(self) -> float:
+        if self.first.dtype.kind == "c":
+            return 10.0
+        # Before JAX 0.12, a select that overwrites its own operand is often left unvectorised.
+        is_scalar = not (self.needs_copy or self.reads_operand) and _compat.JAX_VERSION < (0, 12)
+        return 2.5 if is_scalar or pass_time(self.first) < STREAM * PARALLEL_BYTES else 1.0
+
+    def _extra_bytes(self) -> float:
+        # A fused loop cannot overwrite an array that it reads out of order.
+        whole = byte_count(self.first, size_of(self.first.operand))
+        second_buffer = whole - self.copied_bytes if self.reads_operand and not self.needs_copy else 0
+        # Rolled values are all in memory at once. Before JAX 0.12, so were XLA's own copies.
+        return second_buffer + (
+            sum(self.rolled[: min(len(self.rolled) - 1, _MAX_SELECTS)])
+            if _compat.JAX_VERSION >= (0, 12)
+            else 0
+        )
+
+    def _reads_earlier_values(self, read: JaxprEqn) -> bool:
+        box = regions.box_read(read)
+        recent = (write for write in self.writes[-_MAX_SELECTS:] if write.update.is_set)
+        return box is not None and any(regions.relative_to(write.box, box) for write in recent)
+
+
+def unvectorised(form: str, writes: Sequence[Write], context: Context) -> list[Atom]:
+    """What goes into a chain, and is better computed in a loop of its own."""
+    has_gather = form == "gather" or any(write.points is not None for write in writes)
+    operands = [(writes[0].update.operand, has_gather)]
+    operands += [(w.update.values, has_gather or form != "select" or _is_stretched(w)) for w in writes]
+    return [
+        held
+        for atom, is_branched in operands
+        for held in _slow_parts(atom, dataflow.expression(atom, None, context), is_branched)
+    ]
+
+
+def _slow_parts(atom: Atom, work: dataflow.Expression, is_branched: bool) -> list[Atom]:
+    """The results within ``atom`` that would stop vectorisation, or ``atom`` if that is less to hold."""
+    names = dataflow.IRREGULAR | dataflow.TRANSCENDENTAL if is_branched else dataflow.IRREGULAR
+    slow: list[Atom] = [eqn.outvars[0] for eqn in work.eqns if eqn.primitive.name in names]
+    return slow if sum(map(size_of, slow)) < size_of(atom) else [atom]
+
+
+def _is_stretched(write: Write) -> bool:
+    return any(1 < len(span) < size for span, size in zip(write.box, write.update.shape, strict=True))
+
+
+def _layer(write: Write, arithmetic: float) -> float:
+    """What one more write adds to a fused loop over the whole array."""
+    shape, size = write.update.shape, size_of(write.update.operand)
+    per_element, repeats = 0.0, 1.0
+    for axis in regions.partial_axes(write.box, shape):
+        span, inner = write.box[axis], math.prod(shape[axis + 1 :])
+        if len(span) == 1:
+            # LLVM unrolls a short innermost extent, and the compare folds away.
+            is_unrolled = inner * shape[axis] <= 32
+            per_element += 0.005 if is_unrolled else 0.04
+            repeats *= 1 if is_unrolled else shape[axis]
+        elif inner >= 16:
+            per_element += 0.015
+        else:
+            per_element += 0.05 if span.step == 1 else 0.1 if span.step <= 4 else 0.4
+    if write.points is not None:
+        inner = math.prod(shape[write.point_axes[-1] + 1 :])
+        per_element += GATHERED / min(inner, 8)
+        repeats *= size / size_of(write.update.values)
+    return per_element * size + arithmetic * repeats

@@ -1,0 +1,131 @@
+"""Estimates for the rules that change one update, or a few together."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jax_clusterjit import _compat
+from jax_clusterjit._ir import Context
+from jax_clusterjit._passes.scatter import dataflow, regions
+from jax_clusterjit._passes.scatter.cost.machine import (
+    GATHERED,
+    SCATTERED,
+    STREAM,
+    WAKE_THREADS,
+    Estimate,
+    byte_count,
+    holding,
+    in_place,
+    launch_time,
+    pass_time,
+    run_bytes,
+    trips,
+)
+from jax_clusterjit._passes.scatter.update import Update, shape_of, size_of
+
+
+def masking(updates: Sequence[Update]) -> Estimate:
+    """A select reads and writes the whole array, where the masked updates touch only their windows."""
+    writing = sum(map(in_place, updates))
+    masks = sum(30.0 + 0.5 * in_place(update) for update in updates)
+    return Estimate(writing + pass_time(updates[0]), writing + masks, portable=_is_sparse(updates))
+
+
+def undoing(updates: Sequence[Update], copies: int) -> Estimate:
+    """A copy and a select, against saving and restoring the windows, and the copies that remain."""
+    writing, stream = sum(map(in_place, updates)), pass_time(updates[0])
+    return Estimate(writing + 2.2 * stream, 3 * writing + (0.5 + 1.5 * copies) * stream + 200 * len(updates))
+
+
+def accumulation(updates: Sequence[Update]) -> Estimate:
+    """Filling with zeros and adding are two passes. At worst, one copy takes their place."""
+    writing, stream = sum(map(in_place, updates)), pass_time(updates[0])
+    return Estimate(writing + 2.2 * stream, 1.2 * writing + stream + 30.0, portable=_is_sparse(updates))
+
+
+def summing(update: Update) -> Estimate:
+    return Estimate(pass_time(update), in_place(update) + 200, portable=_is_sparse([update]))
+
+
+def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
+    size, stream = size_of(update.operand), pass_time(update)
+    turns = update.turns
+    before = 3 * launch_time(context) + in_place(update) + stream * needs_copy
+    producer, consumers = context.producer(update.operand), context.consumers(update.result)
+    is_between_loops = (
+        producer is not None
+        and producer.primitive.name in dataflow.ELEMENTWISE | {"broadcast_in_dim"}
+        and context.is_used_once(update.operand)
+        and context.is_used_once(update.result)
+        and any(eqn.primitive.name in dataflow.ELEMENTWISE for eqn in consumers)
+    )
+    if turns > 2:
+        return Estimate(before, before + turns * GATHERED * size)
+    if is_between_loops and update.shape[-1] >= 8:  # The compare, on 32-bit lanes, joins two passes into one.
+        return Estimate(before + stream, turns * 1.3 * STREAM * size * max(4, update.dtype.itemsize))
+    return Estimate(before, turns * 0.5 * size)
+
+
+def index_major(update: Update) -> Estimate:
+    """Two transposes of the operand buy windows that are written as vectors."""
+    window, size = math.prod(update.window), size_of(update.values)
+    if run_bytes(update) > update.dtype.itemsize or window < 8:
+        return Estimate(size, 2.0 * size)
+    after = (0.35 + 2 / window) * size + 0.8 * size_of(update.operand) + 200
+    return Estimate(size, after, extra_bytes=byte_count(update, size_of(update.operand) - size // 10))
+
+
+def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
+    """Fences, and reads that no longer fuse, in place of a copy of the operand."""
+    if not reads:  # With no read that outlives the write, XLA copies only sometimes, and only before 0.12.
+        return Estimate(pass_time(update) * (_compat.JAX_VERSION < (0, 12)), 5000.0)
+    results = [eqn.outvars[0] for eqn in reads]
+    columns = sum(size_of(var) for var in results if shape_of(var)[-1:] == (1,))
+    launch = 120.0 if trips(context) > 1 else WAKE_THREADS / 2  # Outside a loop, kernels run side by side.
+    return Estimate(pass_time(update), launch + holding(results, 120.0) + SCATTERED * columns)
+
+
+def holding_values(update: Update, work: dataflow.Expression) -> Estimate:
+    """Each shifted read of the operand is copied out, where the values could be once."""
+    moved = STREAM * byte_count(update, size_of(update.values))
+    launch = WAKE_THREADS if size_of(update.values) > 10_000 else 500.0
+    copies = len({regions.box_read(eqn) or id(eqn) for eqn in work.self_reads}) - 1
+    return Estimate(1.2 * moved * copies, 2 * moved + launch)
+
+
+def holding_result(update: Update) -> Estimate:
+    return Estimate(in_place(update) + pass_time(update), in_place(update) + 5000)
+
+
+def opaque_indices(update: Update) -> Estimate:
+    """XLA's loop skips the lines that miss the window, but tests each element of the others."""
+    # LLVM unrolls short axes, so a line runs along the last of the long ones.
+    axis = max((axis for axis, size in enumerate(update.shape) if size > 16), default=0)
+    is_partial = size_of(update.values) > 1 and update.window[axis] < update.shape[axis]
+    tested = math.prod(update.window[:axis] + update.shape[axis:]) if is_partial else 0
+    return Estimate(in_place(update) + 0.3 * tested, in_place(update) + 500)
+
+
+def shared_pad(pads: Sequence[JaxprEqn]) -> Estimate:
+    """A pass for each pad, against one and a few more loads in the loop that sums them."""
+    result = pads[0].outvars[0]
+    one = holding([result], 500.0)
+    return Estimate(len(pads) * one, (1.3 + 0.25 * len(pads)) * one + 2000)
+
+
+def is_widened(update: Update) -> bool:
+    """Whether XLA converts the whole operand to a wider float, and back, to move a few elements."""
+    if update.dtype == jnp.bfloat16:
+        return _compat.JAX_VERSION < (0, 11)
+    return update.dtype.name.startswith("float8")
+
+
+def bits(update: Update) -> Estimate:
+    size = size_of(update.operand)
+    return Estimate(0.3 * size + in_place(update), 0.15 * size + in_place(update) + 100)
+
+
+def _is_sparse(updates: Sequence[Update]) -> bool:
+    return 8 * sum(size_of(update.values) for update in updates) <= size_of(updates[0].operand)

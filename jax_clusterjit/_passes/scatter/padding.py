@@ -1,0 +1,51 @@
+"""The gradient of a stencil pads one array in several ways, where one pad and its slices would do."""
+
+import collections
+import functools
+
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal
+
+from jax_clusterjit._ir import Context, Replacement
+from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._passes.scatter import cost
+from jax_clusterjit._passes.scatter.fence import fence
+from jax_clusterjit._passes.scatter.judge import Judge, Plan
+from jax_clusterjit._passes.scatter.update import shape_of
+
+
+def plan_shared_pads(context: Context, judge: Judge) -> Plan:
+    """``pad(x, (low, high))`` is a slice of any wider pad of ``x`` with the same value."""
+    groups = collections.defaultdict(list)
+    for eqn in context.jaxpr.eqns:
+        if eqn.primitive.name == "pad" and _is_plain_pad(eqn):
+            groups[eqn.invars[0], repr(eqn.invars[1].val)].append(eqn)
+    plan: Plan = {}
+    for pads in groups.values():
+        if len(pads) > 1 and judge.would_accept(pads[0].invars, cost.updates.shared_pad(pads), context):
+            configs = zip(*(eqn.params["padding_config"] for eqn in pads), strict=True)
+            widest = [tuple(map(max, zip(*axis, strict=True))) for axis in configs]
+            for eqn in pads:
+                judge.record("share_pads", eqn)
+                plan[eqn.outvars[0]] = Replacement(functools.partial(_cut_from, widest, eqn), eqn.invars)
+    return plan
+
+
+def _is_plain_pad(eqn: JaxprEqn) -> bool:
+    array, value = eqn.invars
+    if (
+        isinstance(array, Literal)
+        or not isinstance(value, Literal)
+        or not is_plain_array(eqn.outvars[0].aval)
+    ):
+        return False
+    return is_plain_array(array.aval) and all(
+        min(low, high) >= 0 == interior for low, high, interior in eqn.params["padding_config"]
+    )
+
+
+def _cut_from(widest: list, eqn: JaxprEqn, array: Array, value: Array) -> Array:
+    """XLA merges the equal pads, and keeps the result in memory for its several readers."""
+    starts = [wide[0] - own[0] for wide, own in zip(widest, eqn.params["padding_config"], strict=True)]
+    limits = [start + size for start, size in zip(starts, shape_of(eqn.outvars[0]), strict=True)]
+    return lax.slice(fence(lax.pad(array, value, widest)), starts, limits)
