@@ -416,6 +416,16 @@ def test_debug_nans_fires_where_the_nan_is_made():
         best_effort(f)(X)
 
 
+def test_transfer_guard_fires():
+    def f(x):
+        y = work(x)
+        with jax.transfer_guard("disallow"):
+            return y * y + np.ones(6, np.float32)
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed"):
+        best_effort(f)(X)
+
+
 def test_outer_transformations():
     f = cj.jit(lambda x: work(x).sum() if x[0] > 0 else (x**2).sum(), must_compile=False)
     for x in (X, -X) * 2:

@@ -320,6 +320,18 @@ def reads_a_value_inside_a_derivative(x):
     return x
 
 
+def overflows(x):
+    for step in range(250, 260):
+        x = x + jnp.array(step, jnp.uint8) if x[0] > 0 else x
+    return x
+
+
+def takes_a_negative_power(x):
+    for step in range(5, -5, -1):
+        x = x + jnp.arange(4) ** step if x[0] > 0 else x
+    return x
+
+
 def unbound(x):
     while x[0] > 3:
         x = last = x / 1.1
@@ -332,7 +344,7 @@ def unbound(x):
         *(*ROLLED, raises, shares_a_list, mutates, closure_reads_variable, writes_to_numpy, grows, unbound),
         *(guards_an_endless_loop, changes_what_it_made, changes_a_class, changes_an_object_in_its_test),
         *(compares_with_false, formats_its_counter, compares_identities, leaves_a_product_to_numpy),
-        reads_a_value_inside_a_derivative,
+        *(reads_a_value_inside_a_derivative, overflows, takes_a_negative_power),
     ],
 )
 def test_loop_acts_as_it_does_eagerly(program):

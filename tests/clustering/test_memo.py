@@ -233,6 +233,11 @@ def test_changing_scalars_keep_their_meaning(helper, kind):
     check(lambda x, s: x[0] < 0 and helper(x, s), *[(X, kind(s)) for s in (1, 2, 3, 5)], tolerance=1e-6)
 
 
+@pytest.mark.parametrize("use", [lambda n: jnp.arange(3) ** n, lambda n: jnp.array(n, jnp.uint8)])
+def test_changing_integer_is_still_checked(use):
+    check(lambda n: print(end="") or use(n), (2,), (3,), (4,), (-1,))
+
+
 def test_zero_keeps_its_sign():
     wrapper = best_effort(lambda x, s: x[0] < 0 and jnp.signbit(jnp.abs(jnp.sin(x)) * s * 2))
     for zero in (0.0, 0.0, 0.0, -0.0, 0.0):

@@ -215,6 +215,12 @@ class Session:
             self.stand_ins = [ref for ref in self.stand_ins if ref() is not None]
             self._prune_at = 2 * len(self.stand_ins) + 256
 
+    def has_stand_ins(self) -> bool:
+        stand_ins = self.stand_ins
+        while stand_ins and stand_ins[-1]() is None:
+            stand_ins.pop()
+        return bool(stand_ins)
+
     def _run(self, tape: Tape, live: dict[int, Lazy], reason: str) -> None:
         for wanted in _by_placement(tape, live) if tape.committed else (tuple(live),):
             arrays = self.execute(self.plans.find(tape, wanted), tape, reason)

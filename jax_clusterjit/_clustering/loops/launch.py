@@ -188,7 +188,9 @@ def _trace(site: LoopSite, call: Description, varying: list[int]) -> Operation |
             site.patience = _MAX_WAIT
             return None
         findings.costly |= costly_guesses(jaxpr) if jaxpr else set()
-    if not (jaxpr and host_values.only_handed_to_jax(jaxpr, host_values.numpy_positions(call), False)):
+    if jaxpr is None or host_values.hides_an_error(jaxpr):
+        return None
+    if not host_values.only_handed_to_jax(jaxpr, host_values.numpy_positions(call), by_library=False):
         return None
     layout, refusals = program.layout, program.refusals
     if not agrees_with_numpy(program, operands, call, jaxpr) or program.refusals != refusals:

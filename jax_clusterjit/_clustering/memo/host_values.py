@@ -19,9 +19,10 @@ from jax_clusterjit._ir.bodies import bodies
 _MOVES = frozenset(
     {"broadcast_in_dim", "concatenate", "convert_element_type", "reshape", "slice", "squeeze", "transpose"}
 )
-_MAY_STAY_ON_HOST = _MOVES | {"stop_gradient"}
+_MAY_STAY_ON_HOST = _MOVES | {"copy", "stop_gradient"}
 _WRAPS_AN_INDEX = frozenset({"lt", "add", "select_n"})
-_POWER = frozenset({"pow"})
+_INTEGER_POWER = frozenset({"shift_right_logical"})  # JAX takes a traced exponent apart bit by bit.
+_POWER = _INTEGER_POWER | {"pow"}
 
 
 def numpy_positions(call: Description) -> list[int]:
@@ -70,18 +71,33 @@ def only_handed_to_jax(jaxpr: ClosedJaxpr, positions: Iterable[int], by_library:
     return is_undecided or not any(isinstance(atom, Var) and atom in host for atom in jaxpr.jaxpr.outvars)
 
 
+def hides_an_error(loop: ClosedJaxpr) -> bool:
+    """Whether a loop hands one of Python's integers, held as a float64, to what would check its value."""
+    integers: set[Var] = set()
+    for eqn in loop.jaxpr.eqns:
+        name, given = eqn.primitive.name, [a for a in eqn.invars if isinstance(a, Var) and a in integers]
+        if name == "while" and any(hides_an_error(body.jaxpr) for body in bodies(eqn)):
+            return True
+        if given and _changes_meaning(eqn, given, _INTEGER_POWER):
+            return True
+        is_handed = name == "convert_element_type" and eqn.params["weak_type"] and _kind(eqn.invars[0]) == "f"
+        if (is_handed and _kind(eqn.outvars[0]) == "i") or (given and name in _MAY_STAY_ON_HOST):
+            integers.update(eqn.outvars)
+    return False
+
+
 def _kind(atom: Any) -> str:
     return getattr(atom.aval.dtype, "kind", "")
 
 
-def _changes_meaning(eqn: JaxprEqn, from_host: list[Var]) -> bool:
+def _changes_meaning(eqn: JaxprEqn, from_host: list[Var], power: frozenset[str] = _POWER) -> bool:
     """A cast that would have rounded once or checked its range, or a power that would have multiplied."""
     if eqn.primitive.name == "convert_element_type":
         target = np.dtype(eqn.params["new_dtype"])
         return target.kind in "iu" and (_kind(from_host[0]) == "f" or target.itemsize < 4)
     if not any(_kind(var) == "i" and not var.aval.shape for var in from_host):  # pyright: ignore[reportAttributeAccessIssue]
         return False
-    return eqn.primitive.name == "pow" or any(contains(body.jaxpr, _POWER) for body in bodies(eqn))
+    return eqn.primitive.name in power or any(contains(body.jaxpr, power) for body in bodies(eqn))
 
 
 def _is_exact(eqn: JaxprEqn) -> bool:

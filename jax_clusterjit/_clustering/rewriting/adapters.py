@@ -21,7 +21,7 @@ def outside(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls code that may do anything with an array, even delete it."""
     if (session := thread.session) is not None:
         session.leave(function, args, kwargs)
-        if not any(ref() is not None for ref in session.stand_ins):
+        if not session.has_stand_ins():
             return function(*args, **kwargs)
     args, kwargs = resolve_arguments(args, kwargs, "a call")
     return function(*args, **kwargs)

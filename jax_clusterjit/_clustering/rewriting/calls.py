@@ -44,6 +44,7 @@ _REWRITTEN = ("flax.nnx.nn", "flax.nnx.helpers")
 _SOLVERS = ("scipy.optimize", "scipy.integrate")
 # Their built-in functions need no real array, or look at their caller's frame.
 _BUILTIN_MODULES = frozenset({"builtins", "math", "sys", "_heapq", "_operator", "_warnings"})
+_RANDOM_GENERATORS = (np.random.Generator, np.random.RandomState)
 _CONTAINERS = frozenset({list, dict, set, str, collections.deque, collections.defaultdict})
 
 _IN_SCOPE = _scope.scope("any")(print).__code__
@@ -95,10 +96,10 @@ def callee(function: Any) -> Any:
     if kind is type or kind is abc.ABCMeta:
         is_users = is_users_function(function.__init__) and function.__new__ is object.__new__
         return functools.partial(_construct, function) if is_users else function
+    if kind is np.ufunc or (kind is types.MethodType and type(function.__self__) in _RANDOM_GENERATORS):
+        return functools.partial(on_host, function)
     if kind is types.MethodType:
         return types.MethodType(callee(function.__func__), function.__self__)
-    if kind is np.ufunc:
-        return functools.partial(on_host, function)
     if kind is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, type) and kind is not type(jnp.float32):
