@@ -10,7 +10,7 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._passes.scatter import cost, dataflow
-from jax_clusterjit._passes.scatter.fence import fence_p
+from jax_clusterjit._passes.scatter.fence import fence, fence_p
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import Update, has_static_shape, shape_of, size_of
 
@@ -129,7 +129,7 @@ def _add_unless_finite(array: Array, scale: Array, terms: list[tuple[Update, lis
         total = jnp.where(pending, 0, array)
         for update, (values, *index_arrays) in terms:
             total = _add(update, total, values, index_arrays)
-        total *= scale
+        total = fence(total * scale)
         news = [
             old + update.read(total, *rest) for old, (update, (_, *rest)) in zip(saved, terms, strict=True)
         ]

@@ -170,8 +170,9 @@ def _peel(atom: Atom, context: Context, depth: int = 0) -> tuple[Atom, list[_Gua
 def _unbroadcast(mask: Atom, context: Context) -> tuple[Atom, dict[int, int]]:
     """The mask before any broadcast, and for each axis along which it varies, its own axis."""
     axes = {axis: axis for axis in range(len(shape_of(mask)))}
-    while (eqn := context.producer(mask)) and eqn.primitive.name == "broadcast_in_dim":
-        kept = {int(outer): inner for inner, outer in enumerate(eqn.params["broadcast_dimensions"])}
+    while (eqn := context.producer(mask)) and eqn.primitive.name in ("broadcast_in_dim", "pvary"):
+        outers = eqn.params.get("broadcast_dimensions", range(len(shape_of(mask))))
+        kept = {int(outer): inner for inner, outer in enumerate(outers)}
         mask, axes = eqn.invars[0], {axis: kept[own] for axis, own in axes.items() if own in kept}
     return mask, {axis: own for axis, own in axes.items() if shape_of(mask)[own] != 1}
 
