@@ -3,6 +3,7 @@
 import collections
 import functools
 
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
@@ -19,7 +20,7 @@ def plan_shared_pads(context: Context, judge: Judge) -> Plan:
     groups = collections.defaultdict(list)
     for eqn in context.jaxpr.eqns:
         if eqn.primitive.name == "pad" and _is_plain_pad(eqn):
-            groups[eqn.invars[0], repr(eqn.invars[1].val)].append(eqn)
+            groups[eqn.invars[0], np.asarray(context.constant(eqn.invars[1])).tobytes()].append(eqn)
     plan: Plan = {}
     for pads in groups.values():
         if len(pads) > 1 and judge.would_accept(pads[0].invars, cost.updates.shared_pad(pads), context):
@@ -44,7 +45,7 @@ def _is_plain_pad(eqn: JaxprEqn) -> bool:
     )
 
 
-def _cut_from(widest: list, eqn: JaxprEqn, array: Array, value: Array) -> Array:
+def _cut_from(widest: list[tuple[int, ...]], eqn: JaxprEqn, array: Array, value: Array) -> Array:
     """XLA merges the equal pads, and keeps the result in memory for its several readers."""
     starts = [wide[0] - own[0] for wide, own in zip(widest, eqn.params["padding_config"], strict=True)]
     limits = [start + size for start, size in zip(starts, shape_of(eqn.outvars[0]), strict=True)]

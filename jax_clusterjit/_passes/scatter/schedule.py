@@ -23,6 +23,7 @@ from jax_clusterjit._passes.scatter import (
     normal_form,
     ordering,
     padding,
+    streaming,
 )
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.log import Log
@@ -71,6 +72,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         on_jaxprs(chains.plan_chains),
         on_updates(dynamic.compare_with_iota),
         on_updates(dynamic.index_major),
+        on_updates(streaming.stream_values),
         on_equations(narrow_floats.carry_bits),
         on_updates(narrow_floats.set_bits),
         Pass("cancel_bitcasts", narrow_floats.cancel_bitcasts),

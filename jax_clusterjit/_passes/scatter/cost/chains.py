@@ -189,8 +189,10 @@ def _layer(write: Write, arithmetic: float) -> float:
             repeats *= 1 if is_unrolled else shape[axis]
         elif inner >= 16:
             per_element += 0.015
+        elif span.step == 1:  # A pad costs most in a loop with no other around it.
+            per_element += 0.25 if size == shape[axis] else 0.05
         else:
-            per_element += 0.05 if span.step == 1 else 0.1 if span.step <= 4 else 0.4
+            per_element += 0.1 if span.step <= 4 else 0.4
     if write.points is not None:
         inner = math.prod(shape[write.point_axes[-1] + 1 :])
         per_element += GATHERED / min(inner, 8)

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_clusterjit import _compat
+from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._passes.scatter import dataflow, regions
 from jax_clusterjit._passes.scatter.cost.machine import (
+    ARITHMETIC,
     GATHERED,
     SCATTERED,
     STREAM,
@@ -24,6 +26,9 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     trips,
 )
 from jax_clusterjit._passes.scatter.update import Update, shape_of, size_of
+
+_RECYCLED_BYTES = 1 << 25  # The allocator keeps no larger block for reuse.
+_STREAMED_BYTES = 1 << 19
 
 
 def masking(updates: Sequence[Update]) -> Estimate:
@@ -61,6 +66,9 @@ def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
         and context.is_used_once(update.result)
         and any(eqn.primitive.name in dataflow.ELEMENTWISE for eqn in consumers)
     )
+    # XLA itself scatters into whatever an update of zeros is added to.
+    if dataflow.uniform_value(update.operand, context) == 0 and not update.is_set:
+        is_between_loops &= not any(eqn.primitive.name in ("add", "add_any") for eqn in consumers)
     if turns > 2:
         return Estimate(before, before + turns * GATHERED * size)
     if is_between_loops and update.shape[-1] >= 8:  # The compare, on 32-bit lanes, joins two passes into one.
@@ -75,6 +83,21 @@ def index_major(update: Update) -> Estimate:
         return Estimate(size, 2.0 * size)
     after = (0.35 + 2 / window) * size + 0.8 * size_of(update.operand) + 200
     return Estimate(size, after, extra_bytes=byte_count(update, size_of(update.operand) - size // 10))
+
+
+def streamed_rows(update: Update) -> int:
+    """How many rows of the values fit in a core's cache."""
+    return max(2, _STREAMED_BYTES * update.batch[0] // byte_count(update, size_of(update.values)))
+
+
+def streaming(update: Update, eqns: Sequence[JaxprEqn], sliced: Sequence[Atom]) -> Estimate:
+    """The system zeroes a huge buffer anew on each call. Rows cut from one as large save nothing."""
+    products = [eqn for eqn in eqns if eqn.primitive.name == "dot_general"]
+    buffers = {update.values, *(atom for eqn in products for atom in (eqn.invars[0], *eqn.outvars))}
+    sizes = [byte_count(update, size_of(atom)) for atom in buffers - {*sliced}]
+    work = in_place(update) + STREAM * sum(sizes) + ARITHMETIC * sum(map(dataflow.touched, eqns))
+    zeroing = 0.4 * sum(size for size in sizes if size > _RECYCLED_BYTES)
+    return Estimate(work + zeroing, 1.3 * work + 5 * holding(sliced, 0))
 
 
 def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
