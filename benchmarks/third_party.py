@@ -1,25 +1,48 @@
 """``cj.jit`` over ``jax.jit`` on programs from PyPI packages.
 
 pip install -r benchmarks/requirements.txt
-python -m benchmarks.third_party [program ...]
+python -m benchmarks.third_party [--held-out] [program ...]
 """
 
-import sys
+import argparse
+import collections
+import pathlib
+import re
+import tempfile
 
 import jax
 
 import jax_clusterjit as cj
-from benchmarks.programs import listed, packages
+from benchmarks.programs import held_out, listed, packages
 from benchmarks.sweep import peak_bytes
 from benchmarks.timing import check, first_call, geometric_mean, race
 
+PROGRAMS = listed(packages) | listed(held_out)
+UPDATE_HEAVY = 0.4
 
-def main(names):
-    programs, speeds = listed(packages), []
-    print(f"JAX {jax.__version__}\n{'':26}{'jax.jit':>12}{'speed':>8}{'memory':>8}{'first call':>12}")
-    for name in names or programs:
+
+def share_of_updates(function, args):
+    """How much of the time in XLA's kernels goes to those that update or copy an array."""
+    seconds = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            jax.block_until_ready(function(*args))
+        profile = jax.profiler.ProfileData.from_file(str(next(pathlib.Path(folder).rglob("*.xplane.pb"))))
+    for event in (event for plane in profile.planes for line in plane.lines for event in line.events):
+        if not event.name.startswith(("while", "cond", "end:")) and "hlo_op" in dict(event.stats):
+            seconds[bool(re.search(r"scatter|update.slice|^copy\.", event.name))] += event.duration_ns
+    return seconds[True] / seconds.total()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", nargs="*", default=list(listed(packages)))
+    parser.add_argument("--held-out", action="store_true", help="run the programs that no rule was made from")
+    options, speeds, heavy = parser.parse_args(), [], []
+    print(f"JAX {jax.__version__:22}{'jax.jit':>12}{'updates':>9}{'speed':>8}{'memory':>8}{'first call':>12}")
+    for name in listed(held_out) if options.held_out else options.programs:
         try:
-            function, args = programs[name]()
+            function, args = PROGRAMS[name]()
         except ImportError as error:
             print(f"{name:26}skipped: {error}")
             continue
@@ -30,14 +53,19 @@ def main(names):
         check(contenders[1](*args), contenders[0](*args), 1e-3)
         theirs, ours = race(contenders, args, seconds=1.0)
         their_bytes, our_bytes = (peak_bytes(f.lower(*args).compile()) for f in contenders)
+        share = share_of_updates(contenders[0], args)
         speeds.append(theirs / ours)
+        heavy += [theirs / ours] * (share >= UPDATE_HEAVY)
         print(
-            f"{name:26}{theirs * 1e3:9.3f} ms{theirs / ours:8.2f}{our_bytes / their_bytes:8.2f}"
+            f"{name:26}{theirs * 1e3:9.3f} ms{share:9.0%}{theirs / ours:8.2f}{our_bytes / their_bytes:8.2f}"
             f"{first_calls[1] / first_calls[0]:12.2f}",
             flush=True,
         )
-    print(f"{'geometric mean':38}{geometric_mean(speeds):8.2f}")
+    print(f"{'geometric mean':47}{geometric_mean(speeds):8.2f}")
+    print(
+        f"{f'of the {len(heavy)} with {UPDATE_HEAVY:.0%} in updates':47}{geometric_mean(heavy or [1]):8.2f}"
+    )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,5 +1,6 @@
-"""Programs from PyPI packages, unchanged. Each function sets one up; see ``requirements.txt``."""
+"""Programs from PyPI packages, unchanged, whose profiles shaped the rules. See ``requirements.txt``."""
 
+import contextlib
 import functools
 import importlib.resources
 
@@ -232,3 +233,144 @@ def s2fft_wigner():
         return lax.fori_loop(1, 32, lambda degree, d: trapani.compute_full_jax(d, 64, degree), start)
 
     return Program(plane, (trapani.init_jax(jnp.zeros((127, 127)), 64),))
+
+
+def _astronomix(cells, rank, **options):
+    import astronomix
+    from astronomix.option_classes.simulation_config import FINITE_VOLUME
+
+    config = astronomix.SimulationConfig(
+        num_cells=cells,
+        dimensionality=rank,
+        solver_mode=FINITE_VOLUME,
+        fixed_timestep=True,
+        num_timesteps=4,
+        **options,
+    )
+    variables, shape = astronomix.get_registered_variables(config), (cells,) * rank
+    fields = {name: 1 + 0.05 * normal(*shape) for name in ("density", "gas_pressure")}
+    fields |= {f"velocity_{axis}": 0.05 * normal(*shape) for axis in "xyz"[:rank]}
+    state = astronomix.construct_primitive_state(config, variables, **fields)
+    with contextlib.redirect_stdout(None):
+        config = astronomix.finalize_config(config, state.shape)
+    params = astronomix.SimulationParams(t_end=1e-3)
+    return Program(lambda state: astronomix.time_integration(state, config, params, variables), (state,))
+
+
+def astronomix_euler():
+    return _astronomix(256, 2)
+
+
+def veros_coriolis():
+    return _veros("momentum", "tend_coriolisf")
+
+
+def s2fft_risbo():
+    from s2fft.recursions import risbo_jax
+
+    return Program(lambda plane: risbo_jax.compute_full(plane, 0.3, 128, 100), (normal(255, 255),))
+
+
+def _tridiagonal(method, systems):
+    import tridiax
+
+    lower, upper = 0.1 * normal(2, systems, 255)
+    diagonal = 2 + 0.1 * normal(systems, 256)
+    return Program(jax.vmap(getattr(tridiax, method)), (lower, diagonal, upper, normal(systems, 256)))
+
+
+def tridiax_thomas():
+    return _tridiagonal("thomas_solve", 256)
+
+
+def tridiax_stone():
+    return _tridiagonal("stone_solve", 64)
+
+
+def tridiax_divide():
+    return _tridiagonal("divide_conquer_solve", 256)
+
+
+def lineax_gmres():
+    import lineax
+
+    def solve(b):
+        operator = lineax.FunctionLinearOperator(lambda x: 3 * x - jnp.roll(x, 1) - jnp.roll(x, -1), b)
+        return lineax.linear_solve(operator, b, lineax.GMRES(1e-4, 1e-4), throw=False).value
+
+    return Program(jax.vmap(solve), (normal(8, 2048),))
+
+
+def jaxopt_anderson():
+    import jaxopt
+
+    solver = jaxopt.AndersonAcceleration(lambda y: 0.9 * jnp.cos(jnp.roll(y, 1)), maxiter=20)
+    return Program(jax.vmap(lambda start: solver.run(start).params), (0.1 * normal(16, 2048),))
+
+
+def blackjax_nuts():
+    import blackjax
+
+    nuts = blackjax.nuts(lambda x: -(x**2 * jnp.arange(1, 129)).sum() / 256, 0.1, jnp.ones(128))
+    return Program(
+        jax.vmap(lambda x, key: nuts.step(key, nuts.init(x))[0].position), (normal(16, 128), _keys(16))
+    )
+
+
+def dynamax_smoother():
+    from dynamax.hidden_markov_model import hmm_smoother
+
+    start, transitions = jnp.ones(16) / 16, jax.nn.softmax(normal(16, 16))
+    return Program(
+        lambda evidence: hmm_smoother(start, transitions, evidence).smoothed_probs, (normal(2000, 16),)
+    )
+
+
+def flashbax_replay():
+    import flashbax
+
+    buffer = flashbax.make_flat_buffer(20_000, 16, 32, add_batch_size=16)
+
+    def fill(state, steps):
+        return lax.scan(lambda state, step: (buffer.add(state, step), None), state, steps)[0]
+
+    return Program(fill, (buffer.init(jnp.zeros(64)), normal(200, 16, 64)))
+
+
+def xminigrid_door_key():
+    import xminigrid
+
+    game, params = xminigrid.make("MiniGrid-DoorKey-16x16")
+    states = jax.jit(jax.vmap(game.reset, (None, 0)))(params, _keys(512))
+    return Program(jax.vmap(lambda *a: game.step(params, *a)), (states, integers(0, 6, 512)))
+
+
+def flax_embedding():
+    import optax
+    from flax import linen
+
+    layer, pairs, optimizer = linen.Embed(50_000, 64), integers(0, 50_000, 2, 1024), optax.sgd(0.1)
+
+    def step(params, pairs):
+        gradient = jax.grad(lambda p: jax.nn.softplus(layer.apply(p, pairs).prod(0).sum(-1)).mean())(params)
+        return optax.apply_updates(params, optimizer.update(gradient, optimizer.init(params))[0])
+
+    return Program(step, (layer.init(_keys(1)[0], pairs), pairs))
+
+
+def _graph(nodes, edges, features):
+    import jraph
+
+    receivers, senders = integers(0, nodes, 2, edges)
+    return jraph.GraphsTuple(
+        normal(nodes, features), None, receivers, senders, None, jnp.array([nodes]), jnp.array([edges])
+    )
+
+
+def jraph_convolution():
+    import jraph
+
+    def layer(weights, graph):
+        return jraph.GraphConvolution(lambda nodes: nodes @ weights, add_self_edges=True)(graph).nodes
+
+    return Program(layer, (normal(64, 64), _graph(30_000, 300_000, 64)))
