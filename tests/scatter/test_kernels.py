@@ -42,8 +42,6 @@ FIRES = {
     "gradient": (jax.grad(lambda *args: stacked(jnp.maximum)(*args)[1].sum(), 1), ROWS[0] + 0.5, ROWS),
     "scatter": (stacked(lambda x, row: x.at[row[:3].astype(int) - 1].add(row[:3])), ROWS[0], ROWS),
     "vector product": contract("ij,j->i", (10, 20), (20,)),
-    "matrix product": contract("ji,kj->ik", (8, 4), (5, 8)),
-    "batched product": contract("ibj,jkb->bki", (3, 4, 5), (5, 2, 4)),
     "no operand": (lambda: stacked(jnp.add)(jnp.ones(200), jnp.ones((200, 200))),),
     "an operand that XLA finds unused": (
         lambda x, y: lax.scan(lambda x, _: (x + 1, jnp.where(True, x, y)), x, length=200),
@@ -83,6 +81,14 @@ def test_fires(case):
 @pytest.mark.parametrize("case", HOLDS_BACK)
 def test_holds_back(case):
     assert "loop_to_kernel" not in rules(*HOLDS_BACK[case])
+
+
+@pytest.mark.usefixtures("every_legal_rewrite")
+@pytest.mark.parametrize(
+    "product", [("ji,kj->ik", (12, 9), (10, 12)), ("ibj,jkb->bki", (3, 4, 5), (5, 2, 4))]
+)
+def test_small_matrix_products_need_no_library(product):
+    assert "loop_to_kernel" in rules(*contract(*product))
 
 
 def is_one_kernel(program):

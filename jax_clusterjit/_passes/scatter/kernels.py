@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var
 
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._ir import Context, Replacement, rewrite
@@ -62,9 +62,16 @@ def _is_worthwhile(loop: JaxprEqn, context: Context, judge: Judge) -> bool:
 
 
 def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
-    operands = list(dict.fromkeys(atom for atom in loop.invars if not isinstance(atom, Literal)))
+    inputs = list(dict.fromkeys(atom for atom in loop.invars if isinstance(atom, Var)))
+    # XLA folds no constant across the call, so small ones go inside.
+    consts = {
+        var: context.constant(var)
+        for var in inputs
+        if context.is_constant(var) and size_of(var) < _LIBRARY_ELEMENTS
+    }
+    operands = [var for var in inputs if var not in consts]
     outputs = [Var(var.aval) for var in loop.outvars]
-    alone = _compat.build_jaxpr(context.jaxpr, {}, operands, [loop.replace(outvars=outputs)], outputs)
+    alone = _compat.build_jaxpr(context.jaxpr, consts, operands, [loop.replace(outvars=outputs)], outputs)
     jaxpr = rewrite(alone, _without_libraries)
 
     def compute(*arrays: Any) -> Any:

@@ -189,8 +189,8 @@ def _layer(write: Write, arithmetic: float) -> float:
             repeats *= 1 if is_unrolled else shape[axis]
         elif inner >= 16:
             per_element += 0.015
-        elif span.step == 1:  # A pad costs most in a loop with no other around it.
-            per_element += 0.25 if size == shape[axis] else 0.05
+        elif span.step == 1:  # A pad costs most in a short loop, or one with no other around it.
+            per_element += 0.25 if size == shape[axis] or shape[axis] < 16 else 0.05
         else:
             per_element += 0.1 if span.step <= 4 else 0.4
     if write.points is not None:

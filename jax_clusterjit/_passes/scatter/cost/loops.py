@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_clusterjit import _compat
+from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
 from jax_clusterjit._passes.scatter import dataflow
@@ -22,34 +23,50 @@ def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
 
 def one_kernel(loop: JaxprEqn) -> Estimate:
     """Nothing is dispatched, but a loop over an array may lose its vectors, and a scatter is a loop."""
-    kernels, elements, windows = _work(loop)
-    after = 0.2 * elements + 4.0 * windows + 100
-    if elements < 64 * trips_of(loop) and not windows:  # XLA does this itself below a kilobyte a trip.
+    kernels, elements, weighted, windows = _work(loop)
+    after = 0.2 * weighted + 4.0 * windows + 100
+    # XLA does this itself where a trip reads and writes less than a kilobyte.
+    if 8 * elements + 16 * kernels < 1024 * trips_of(loop) and not windows:
         return Estimate(after, after)
     # XLA runs a few kernels in order, and more through a scheduler.
-    dispatch = 35.0 if kernels <= 8 * trips_of(loop) else 150.0
-    return Estimate(dispatch * kernels + 0.15 * elements + SCATTERED * windows, after)
+    dispatch = 35.0 if kernels <= 8 * trips_of(loop) else 130.0
+    return Estimate(dispatch * kernels + 0.15 * weighted + SCATTERED * windows, after)
 
 
-def _work(eqn: JaxprEqn) -> tuple[float, float, float]:
-    """About how many kernels an equation takes, and how many elements and scattered windows they write."""
+class _Work(NamedTuple):
+    kernels: int
+    elements: int = 0
+    # The elements, each counted as often as it might be slower within one kernel.
+    weighted: int = 0
+    windows: int = 0
+
+
+def _work(eqn: JaxprEqn) -> _Work:
+    """About what an equation takes when XLA dispatches its kernels one by one."""
     name = eqn.primitive.name
     if name in dataflow.HASHES:
         size = dataflow.touched(eqn)
-        return (60 if size > 8 else 3), 10 * size, 0
+        return _Work(60 if size > 8 else 3, 10 * size, 10 * size)
+    if update := Update.of(eqn):
+        size = dataflow.touched(eqn)
+        return _Work(1, size, size, update.count if update.count > 1 else 0)
     if not (inner := bodies(eqn)):
-        if update := Update.of(eqn):
-            return 1, dataflow.touched(eqn), update.count if update.count > 1 else 0
-        # LLVM may unroll a short inner loop instead of vectorising it.
-        is_nested = sum(size > 1 for size in shape_of(eqn.outvars[0])) > 1
-        return 1, dataflow.touched(eqn) * (3 if is_nested else 1), 0
-    parts = [(3 if name in LOOPS else 0, 0, 0)]
+        return _pass_over(
+            eqn.invars[0] if name in dataflow.REDUCTIONS else eqn.outvars[0], dataflow.touched(eqn)
+        )
+    parts = [_Work(3 if name in LOOPS else 0)]
     for body in inner:
         context = Context(body.jaxpr)
-        parts += [_work(e) for e in body.jaxpr.eqns if not dataflow.is_fused_away(e, context)]
+        parts += [_work(part) for part in body.jaxpr.eqns if not dataflow.is_fused_away(part, context)]
+    results = inner[0].jaxpr.jaxpr.outvars
     if name == "scan":
-        parts += [(1, size_of(var), 0) for var in inner[0].jaxpr.jaxpr.outvars[_compat.scan_arity(eqn)[1] :]]
-    elif name == "while" and shape_of(inner[0].jaxpr.jaxpr.outvars[0]):  # Each lane selects its own carry.
-        parts += [(1, size_of(var), 0) for var in eqn.outvars]
-    kernels, elements, windows = (trips_of(eqn) * sum(column) for column in zip(*parts, strict=True))
-    return kernels, elements, windows
+        parts += [_Work(1, size_of(var), size_of(var)) for var in results[_compat.scan_arity(eqn)[1] :]]
+    elif name == "while" and shape_of(results[0]):  # Each lane selects its own carry.
+        parts += [_pass_over(var, size_of(var)) for var in eqn.outvars]
+    return _Work(*(trips_of(eqn) * sum(column) for column in zip(*parts, strict=True)))
+
+
+def _pass_over(array: Atom, elements: int) -> _Work:
+    """In one kernel, LLVM may unroll an inner loop instead of vectorising it, and surely a short one."""
+    extents = [size for size in shape_of(array) if size > 1]
+    return _Work(1, elements, elements * (1 if len(extents) < 2 else 3 if extents[-1] >= 8 else 32))
