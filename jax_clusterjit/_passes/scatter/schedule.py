@@ -22,7 +22,7 @@ from jax_clusterjit._passes.scatter import (
     narrow_floats,
     normal_form,
     ordering,
-    padding,
+    shared_pads,
     streaming,
 )
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
@@ -86,7 +86,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
     return [
         Pass("normalize", normal_form.normalize),
         *(on_any_update if contains(program, UPDATES) else ()),
-        on_jaxprs(padding.plan_shared_pads),
+        on_jaxprs(shared_pads.plan_shared_pads),
         report,
         *([on_jaxprs(kernels.plan_kernels)] if _compat.SPLITS_SMALL_LOOPS and not target.exported else ()),
     ]

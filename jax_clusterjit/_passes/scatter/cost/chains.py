@@ -29,6 +29,7 @@ from jax_clusterjit._passes.scatter.update import Update, size_of
 
 _MAX_SELECTS = 32  # More would take long to compile.
 _MIN_GATHERED_WRITES = 12
+_BRANCH = 0.1  # For each element.
 
 
 def rank_forms(
@@ -89,19 +90,17 @@ class _Tally:
         self.selected += _layer(write, arithmetic) * max(1, self.minor_pads) ** 2
         self.selected += holding(_slow_parts(update.values, work, _is_stretched(write)), launch)
         self.held += holding(_slow_parts(update.values, work, is_branched=True), launch)
-        is_slab = run_bytes(update) >= 128
-        self.joined += arithmetic / 2 + STREAM * payload * (
-            1 if is_slab else 3 if len(self.writes) < 4 else math.inf
-        )
+        is_slab = run_bytes(update) >= 128 or (len(update.shape) == 1 and len(self.writes) < 4)
+        self.joined += arithmetic / 2 + (STREAM * payload if is_slab else math.inf)
         self.pooled += arithmetic / 2 + launch / 4 + in_place(update) / 3
-        if (
-            not self.writes
-            and update.count == 1
-            and dataflow.uniform_value(update.operand, self.context) is not None
-        ):
-            self.as_written = self.selected + pass_time(update) * (
-                not self.needs_copy
-            )  # XLA makes a pad of it.
+        # XLA makes a pad of the first write into a constant, and repeats it with a branch for each other.
+        is_padded = (
+            self.first.count == 1 and dataflow.uniform_value(self.first.operand, self.context) is not None
+        )
+        if is_padded and len(self.writes) < 8:
+            self.as_written = (
+                self.as_written + _BRANCH * size_of(update.operand) if self.writes else self.selected
+            )
         self.writes.append(write)
 
     def estimates(self) -> dict[str, Estimate]:
@@ -109,6 +108,11 @@ class _Tally:
         first, length, launch = self.first, len(self.writes), launch_time(self.context)
         size, stream = size_of(first.operand), pass_time(first)
         before = stream * self.needs_copy + self.as_written
+        # The reader of a fused form needs no pass of its own.
+        result = self.writes[-1].update.result
+        readers = self.context.consumers(result)
+        if readers and readers[0].primitive.name in dataflow.ELEMENTWISE:
+            before += stream * (not dataflow.fuses_badly(result, self.context, outputs_may_fuse=False))
         is_carried = dataflow.carry_number(first.operand, self.context) is not None
         # XLA spreads a fused loop over threads, where the writes stayed on one. Waking them takes time.
         base = launch + WAKE_THREADS * min(1.0, size / 20_000)
@@ -187,7 +191,7 @@ def _layer(write: Write, arithmetic: float) -> float:
             is_unrolled = inner * shape[axis] <= 32
             per_element += 0.005 if is_unrolled else 0.04
             repeats *= 1 if is_unrolled else shape[axis]
-        elif inner >= 16:
+        elif inner >= 8:
             per_element += 0.015
         elif span.step == 1:  # A pad costs most in a short loop, or one with no other around it.
             per_element += 0.25 if size == shape[axis] or shape[axis] < 16 else 0.05
