@@ -8,13 +8,16 @@ from jax_clusterjit._ir.bodies import CALLS, bodies
 
 
 def inline_call(eqn: JaxprEqn, context: Context) -> Replacement | None:
-    """A call is its body, unless it carries something that the compiler must see."""
+    """A call is its body."""
+    return Replacement(bodies(eqn)[0].jaxpr, eqn.invars) if is_plain_call(eqn) else None
+
+
+def is_plain_call(eqn: JaxprEqn) -> bool:
+    """Whether ``eqn`` is a call that carries nothing that the compiler must see."""
     name = eqn.primitive.name
     if name not in CALLS or eqn.ctx.xla_metadata:
-        return None
-    if name == "jit" and not _compat.is_plain_jit(eqn):
-        return None
+        return False
     # The barrier of a differentiated checkpoint is what keeps XLA from undoing it.
-    if name == "remat2" and eqn.params["differentiated"] and eqn.params["prevent_cse"]:
-        return None
-    return Replacement(bodies(eqn)[0].jaxpr, eqn.invars)
+    if name == "remat2":
+        return not (eqn.params["differentiated"] and eqn.params["prevent_cse"])
+    return name != "jit" or _compat.is_plain_jit(eqn)

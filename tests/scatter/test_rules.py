@@ -147,7 +147,11 @@ FIRES = {
         GRID,
     ),
     "fields in turn": ("hold_result", looped(leapfrog), (GRID, GRID.T)),
-    "gradient of a stencil": ("share_pads", jax.grad(lambda u: squared(smooth(u)).sum()), ramp(300, 300) % 7),
+    "gradient of a stencil": (
+        "share_pads",
+        jax.grad(lambda u: squared(smooth(smooth(u))).sum()),
+        ramp(300, 300) % 7,
+    ),
     "masked columns of subnormals": (
         "mask_the_update",
         lambda x, p: jnp.where(p, x.at[3].add(1.0), x),
@@ -204,6 +208,7 @@ HOLDS_BACK = {
         ramp(200, 1000),
     ),
     "a result that only its loop reads": ("hold_result", looped(lambda u, _: u.at[1:].add(GRID[1:])), GRID),
+    "gradient of one step": ("share_pads", jax.grad(lambda u: squared(smooth(u)).sum()), GRID),
     "pads of different arrays": ("share_pads", lambda u: smooth(jnp.pad(u, 1) + jnp.pad(-u, (0, 2))), GRID),
     "recurrence": ("reads_before_write", looped(lambda x, i: x.at[i + 1].set(2 * x[i])), ramp(50_000)),
     "short loop": ("double_buffer", looped(lambda u, _: smooth(u), 3), GRID),

@@ -11,21 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._ir import Context, Replacement, rewrite
 from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
-from jax_clusterjit._passes.inliner import inline_call
+from jax_clusterjit._passes.inliner import is_plain_call
 from jax_clusterjit._passes.scatter import cost, dataflow, expansion
-from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import (
-    UPDATES,
-    Update,
-    dtype_of,
-    has_static_shape,
-    size_of,
-)
+from jax_clusterjit._passes.scatter.judge import Judge, Plan
+from jax_clusterjit._passes.scatter.update import UPDATES, Update, dtype_of, has_static_shape, size_of
 
 kernel_p = Primitive("kernel")
 kernel_p.multiple_results = True
@@ -42,14 +36,14 @@ _PRIMITIVES = frozenset(
 ) - {"atan", "cbrt", "erf", "tan"}  # The two generators round these differently.
 
 
-def plan_kernels(context: Context, judge: Judge) -> dict[Any, Replacement]:
+def plan_kernels(context: Context, judge: Judge) -> Plan:
     """Wraps each outermost loop that qualifies. JAX makes a loop of each batch of random bits, too."""
     around = [eqn for eqn in dataflow.enclosing(context) if eqn.primitive.name in LOOPS]
     if any(_is_worthwhile(loop, context, judge) for loop in around):
         return {}
     names = LOOPS | dataflow.HASHES if around else LOOPS
     loops = [eqn for eqn in context.jaxpr.eqns if eqn.primitive.name in names and eqn.outvars]
-    plan = {}
+    plan: Plan = {}
     for loop in loops:
         if _is_worthwhile(loop, context, judge):
             judge.record("loop_to_kernel", loop)
@@ -58,7 +52,7 @@ def plan_kernels(context: Context, judge: Judge) -> dict[Any, Replacement]:
 
 
 def _is_worthwhile(loop: JaxprEqn, context: Context, judge: Judge) -> bool:
-    return _fits(loop, context) and judge.would_accept(loop.invars, cost.loops.one_kernel(loop), context)
+    return _fits(loop) and judge.would_accept(loop.invars, cost.loops.one_kernel(loop), context)
 
 
 def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
@@ -88,26 +82,27 @@ def _without_libraries(eqn: JaxprEqn, context: Context) -> Replacement | None:
     return expansion.expand(update) if update and update.is_scatter else None
 
 
-def _fits(eqn: JaxprEqn, context: Context) -> bool:
+def _fits(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if eqn.effects or eqn.ctx.xla_metadata or not all(map(_has_plain_type, (*eqn.invars, *eqn.outvars))):
         return False
-    if not (inline_call(eqn, context) if name in CALLS else name in _PRIMITIVES):
+    if not (is_plain_call(eqn) if name in CALLS else name in _PRIMITIVES):
         return False
     # XLA may split a lone result over threads, and then cannot call the body that computes it.
     if name in ("cond", "while") and len(eqn.outvars) == 1 and size_of(eqn.outvars[0]) > 1:
         return False
     if inner := bodies(eqn):
-        return all(_all_fit(body.jaxpr, context) for body in inner)
-    if (combiner := eqn.params.get("update_jaxpr")) and not _all_fit(_compat.close(combiner), context):
+        return all(_all_fit(body.jaxpr.jaxpr) for body in inner)
+    if (combiner := eqn.params.get("update_jaxpr")) and not _all_fit(combiner):
         return False
     if name == "dot_general" and not _is_plain_product(eqn):
         return False
     return name == "fence" or dataflow.touched(eqn) < _LIBRARY_ELEMENTS
 
 
-def _all_fit(jaxpr: ClosedJaxpr, context: Context) -> bool:
-    return all(_fits(eqn, context) for eqn in jaxpr.eqns)
+@_compat.weakref_lru_cache  # Each body asks about all the loops around it.
+def _all_fit(jaxpr: Jaxpr) -> bool:
+    return all(map(_fits, jaxpr.eqns))
 
 
 def _has_plain_type(atom: Any) -> bool:

@@ -5,11 +5,11 @@ import functools
 
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.context import is_plain_array
-from jax_clusterjit._passes.scatter import cost
+from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.fence import fence
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.update import shape_of
@@ -22,10 +22,15 @@ def plan_shared_pads(context: Context, judge: Judge) -> Plan:
         if eqn.primitive.name == "pad" and _is_plain_pad(eqn):
             groups[eqn.invars[0], np.asarray(context.constant(eqn.invars[1])).tobytes()].append(eqn)
     plan: Plan = {}
-    for pads in groups.values():
-        if len(pads) > 1 and judge.would_accept(pads[0].invars, cost.updates.shared_pad(pads), context):
-            configs = zip(*(eqn.params["padding_config"] for eqn in pads), strict=True)
-            widest = [tuple(map(max, zip(*axis, strict=True))) for axis in configs]
+    steps = [pads for pads in groups.values() if len(pads) > 1]
+    for pads in steps:
+        # XLA fuses pads into their sum. It holds each only if it repeats that sum in a next step's pads.
+        if len(steps) < 2 or not dataflow.fuses_badly(pads[0].outvars[0], context, outputs_may_fuse=False):
+            continue
+        configs = {eqn.params["padding_config"] for eqn in pads}
+        widest = [tuple(map(max, zip(*axis, strict=True))) for axis in zip(*configs, strict=True)]
+        estimate = cost.updates.shared_pad(pads[0].invars[0], configs, widest)
+        if judge.would_accept(pads[0].invars, estimate, context) and len(configs) > 1:
             for eqn in pads:
                 judge.record("share_pads", eqn)
                 plan[eqn.outvars[0]] = Replacement(functools.partial(_cut_from, widest, eqn), eqn.invars)
@@ -33,15 +38,14 @@ def plan_shared_pads(context: Context, judge: Judge) -> Plan:
 
 
 def _is_plain_pad(eqn: JaxprEqn) -> bool:
+    """Whether ``eqn`` only adds a border, of a known value, to an array of known shape."""
     array, value = eqn.invars
-    if (
-        isinstance(array, Literal)
-        or not isinstance(value, Literal)
-        or not is_plain_array(eqn.outvars[0].aval)
-    ):
+    if not (isinstance(array, Var) and isinstance(value, Literal)):
         return False
-    return is_plain_array(array.aval) and all(
-        min(low, high) >= 0 == interior for low, high, interior in eqn.params["padding_config"]
+    if not (is_plain_array(array.aval) and is_plain_array(eqn.outvars[0].aval)):
+        return False
+    return all(
+        low >= 0 and high >= 0 and not interior for low, high, interior in eqn.params["padding_config"]
     )
 
 

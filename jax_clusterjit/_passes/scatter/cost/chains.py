@@ -64,15 +64,19 @@ class _Tally:
     minor_pads: int = 0
     reads_operand: bool = False
     copied_bytes: int = 0
-    # For each write, the bytes of its values if they are rolled.
-    rolled: list[int] = dataclasses.field(default_factory=list)
+    rolled_bytes: int = 0
+    most_rolled_bytes: int = 0
 
     def add(self, write: Write) -> None:
-        update, launch = write.update, launch_time(self.context)
-        work = dataflow.expression(update.values, update.operand, self.context)
-        arithmetic = ARITHMETIC * work.arithmetic * size_of(update.values)
-        payload = byte_count(update, size_of(update.values))
+        work = dataflow.expression(write.update.values, write.update.operand, self.context)
+        arithmetic = ARITHMETIC * work.arithmetic * size_of(write.update.values)
+        self._add_to_forms(write, work, arithmetic)
+        self._add_as_written(write, work, arithmetic)
+        self.writes.append(write)
 
+    def _add_as_written(self, write: Write, work: dataflow.Expression, arithmetic: float) -> None:
+        update, launch = write.update, launch_time(self.context)
+        payload = byte_count(update, size_of(update.values))
         # XLA copies out what an in-place write reads from elsewhere in its own operand.
         shifted = [eqn for eqn in work.self_reads if regions.box_read(eqn) != write.box]
         copied = sum(min(payload, byte_count(update, size_of(eqn.outvars[0]))) for eqn in shifted)
@@ -82,8 +86,19 @@ class _Tally:
         # It copies all of an array that is still read after the first write into it.
         if self.writes and any(atom is self.first.operand for eqn in work.eqns for atom in eqn.invars):
             self.needs_copy = True
-        self.rolled.append(payload * any(eqn.primitive.name == "concatenate" for eqn in work.eqns))
+        # XLA makes a pad of the first write into a constant, and repeats it with a branch for each other.
+        if self.first.count == 1 and dataflow.uniform_value(self.first.operand, self.context) is not None:
+            if not self.writes:
+                self.as_written = self.selected
+            elif len(self.writes) < 8:
+                self.as_written += _BRANCH * size_of(update.operand)
 
+    def _add_to_forms(self, write: Write, work: dataflow.Expression, arithmetic: float) -> None:
+        update, launch = write.update, launch_time(self.context)
+        payload = byte_count(update, size_of(update.values))
+        if any(eqn.primitive.name == "concatenate" for eqn in work.eqns):
+            self.rolled_bytes += payload
+            self.most_rolled_bytes = max(self.most_rolled_bytes, payload)
         # LLVM gives up on a loop with several pads along its innermost axis.
         minor = write.box[-1] if write.box else range(1)
         self.minor_pads += minor.step == 1 and len(minor) > 1 and max(32, len(minor)) < update.shape[-1]
@@ -93,15 +108,6 @@ class _Tally:
         is_slab = run_bytes(update) >= 128 or (len(update.shape) == 1 and len(self.writes) < 4)
         self.joined += arithmetic / 2 + (STREAM * payload if is_slab else math.inf)
         self.pooled += arithmetic / 2 + launch / 4 + in_place(update) / 3
-        # XLA makes a pad of the first write into a constant, and repeats it with a branch for each other.
-        is_padded = (
-            self.first.count == 1 and dataflow.uniform_value(self.first.operand, self.context) is not None
-        )
-        if is_padded and len(self.writes) < 8:
-            self.as_written = (
-                self.as_written + _BRANCH * size_of(update.operand) if self.writes else self.selected
-            )
-        self.writes.append(write)
 
     def estimates(self) -> dict[str, Estimate]:
         """An estimate for each form that might suit the writes so far."""
@@ -145,11 +151,8 @@ class _Tally:
         whole = byte_count(self.first, size_of(self.first.operand))
         second_buffer = whole - self.copied_bytes if self.reads_operand and not self.needs_copy else 0
         # Rolled values are all in memory at once. Before JAX 0.12, so were XLA's own copies.
-        return second_buffer + (
-            sum(self.rolled[: min(len(self.rolled) - 1, _MAX_SELECTS)])
-            if _compat.JAX_VERSION >= (0, 12)
-            else 0
-        )
+        rolled = self.rolled_bytes - self.most_rolled_bytes if _compat.JAX_VERSION >= (0, 12) else 0
+        return second_buffer + rolled
 
     def _reads_earlier_values(self, read: JaxprEqn) -> bool:
         box = regions.box_read(read)

@@ -54,16 +54,23 @@ def _work(eqn: JaxprEqn) -> _Work:
         return _pass_over(
             eqn.invars[0] if name in dataflow.REDUCTIONS else eqn.outvars[0], dataflow.touched(eqn)
         )
-    parts = [_Work(3 if name in LOOPS else 0)]
-    for body in inner:
-        context = Context(body.jaxpr)
-        parts += [_work(part) for part in body.jaxpr.eqns if not dataflow.is_fused_away(part, context)]
+    parts = [_Work(3 if name in LOOPS else 0), *(_body_work(body.jaxpr) for body in inner)]
     results = inner[0].jaxpr.jaxpr.outvars
     if name == "scan":
         parts += [_Work(1, size_of(var), size_of(var)) for var in results[_compat.scan_arity(eqn)[1] :]]
     elif name == "while" and shape_of(results[0]):  # Each lane selects its own carry.
         parts += [_pass_over(var, size_of(var)) for var in eqn.outvars]
-    return _Work(*(trips_of(eqn) * sum(column) for column in zip(*parts, strict=True)))
+    return _total(parts, trips_of(eqn))
+
+
+@_compat.weakref_lru_cache
+def _body_work(jaxpr: ClosedJaxpr) -> _Work:
+    context = Context(jaxpr)
+    return _total([_work(eqn) for eqn in jaxpr.eqns if not dataflow.is_fused_away(eqn, context)])
+
+
+def _total(parts: Iterable[_Work], times: int = 1) -> _Work:
+    return _Work(*(times * sum(column) for column in zip(_Work(0), *parts, strict=True)))
 
 
 def _pass_over(array: Atom, elements: int) -> _Work:

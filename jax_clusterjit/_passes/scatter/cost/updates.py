@@ -1,7 +1,7 @@
 """Estimates for the rules that change one update, or a few together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
@@ -25,7 +25,9 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     run_bytes,
     trips,
 )
-from jax_clusterjit._passes.scatter.update import Update, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import Update, dtype_of, shape_of, size_of
+
+Padding = Sequence[tuple[int, ...]]
 
 _RECYCLED_BYTES = 1 << 25  # The allocator keeps no larger block for reuse.
 _STREAMED_BYTES = 1 << 19
@@ -131,11 +133,15 @@ def opaque_indices(update: Update) -> Estimate:
     return Estimate(in_place(update) + 0.3 * tested, in_place(update) + 500)
 
 
-def shared_pad(pads: Sequence[JaxprEqn]) -> Estimate:
+def shared_pad(array: Atom, paddings: Collection[Padding], widest: Padding) -> Estimate:
     """A pass for each pad, against one and a few more loads in the loop that sums them."""
-    result = pads[0].outvars[0]
-    one = holding([result], 500.0)
-    return Estimate(len(pads) * one, (1.3 + 0.25 * len(pads)) * one + 2000)
+
+    def one_pass(padding: Padding) -> float:
+        extents = (low + size + high for size, (low, high, _) in zip(shape_of(array), padding, strict=True))
+        return 500 + STREAM * math.prod(extents) * dtype_of(array).itemsize
+
+    before = sum(map(one_pass, paddings))
+    return Estimate(before, 1.3 * one_pass(widest) + 0.25 * before + 2000)
 
 
 def is_widened(update: Update) -> bool:
