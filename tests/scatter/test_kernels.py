@@ -69,6 +69,12 @@ HOLDS_BACK = {
         ROWS[0],
         ROWS,
     ),
+    "a clamp of booleans": (stacked(lambda x, row: lax.clamp(row, x, ~row[::-1])), ROWS[0] > 1, ROWS > 2),
+    "a product that is widened": (
+        stacked(lambda x, row: x + lax.dot(*[row.astype(np.int8)] * 2, preferred_element_type=np.float32)),
+        ROWS[0],
+        ROWS,
+    ),
     "bfloat16": (stacked(jnp.add), ROWS[0].astype(jnp.bfloat16), ROWS.astype(jnp.bfloat16)),
 }
 

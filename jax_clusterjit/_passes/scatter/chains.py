@@ -38,9 +38,10 @@ def plan_chains(context: Context, judge: Judge) -> Plan:
         pad_masks = needs_copy and len(chains) == 1 and context.parent is None
         for form, length, estimate in cost.chains.rank_forms(chain.writes, needs_copy, context):
             replacement = _build(form, chain.writes[:length], pad_masks, context)
+            result = updates[length - 1].result
+            is_held = length < len(updates) or judge.should_hold(result, context)
+            estimate = cost.chains.when_held(estimate, updates[:length], context) if is_held else estimate
             if replacement and judge.accepts(f"writes_to_{form}", updates[:length], estimate, context):
-                result = updates[length - 1].result
-                is_held = length < len(updates) or judge.should_hold(result, context)
                 for atom in cost.chains.unvectorised(form, chain.writes[:length], context):
                     if (producer := context.producer(atom)) and atom not in plan:
                         plan[atom] = fenced(unchanged(producer))

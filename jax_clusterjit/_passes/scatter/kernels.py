@@ -19,7 +19,14 @@ from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
 from jax_clusterjit._passes.inliner import is_plain_call
 from jax_clusterjit._passes.scatter import cost, dataflow, expansion
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
-from jax_clusterjit._passes.scatter.update import UPDATES, Update, dtype_of, has_static_shape, size_of
+from jax_clusterjit._passes.scatter.update import (
+    UPDATES,
+    Update,
+    dtype_of,
+    has_static_shape,
+    shape_of,
+    size_of,
+)
 
 kernel_p = Primitive("kernel")
 kernel_p.multiple_results = True
@@ -97,6 +104,8 @@ def _fits(eqn: JaxprEqn) -> bool:
         return False
     if name == "dot_general" and not _is_plain_product(eqn):
         return False
+    if name == "clamp" and dtype_of(eqn.outvars[0]) == np.bool_:
+        return False
     return name == "fence" or dataflow.touched(eqn) < _LIBRARY_ELEMENTS
 
 
@@ -113,8 +122,9 @@ def _has_plain_type(atom: Any) -> bool:
 
 
 def _is_plain_product(dot: JaxprEqn) -> bool:
-    """Whether ``dot`` is of floats, and names no algorithm."""
-    return dtype_of(dot.outvars[0]).kind == "f" and isinstance(dot.params["precision"], tuple | None)
+    """Whether ``dot`` is of floats of one width, and names no algorithm."""
+    dtype, *others = {dtype_of(atom) for atom in (*dot.invars, *dot.outvars)}
+    return dtype.kind == "f" and not others and isinstance(dot.params["precision"], tuple | None)
 
 
 def _is_vector_product(dot: JaxprEqn) -> bool:
@@ -125,10 +135,11 @@ def _is_vector_product(dot: JaxprEqn) -> bool:
 def _sum_of_products(dot: JaxprEqn, *operands: Array) -> Array:
     """A matrix product on arrays with the axes (batch, rows, columns, terms)."""
     contracted, batch = dot.params["dimension_numbers"]
-    result: Any = dot.outvars[0].aval
     matrices = []
     for array, summed, shared in zip(operands, contracted, batch, strict=True):
         free = [axis for axis in range(array.ndim) if axis not in (*summed, *shared)]
         sizes = [math.prod(array.shape[axis] for axis in axes) for axes in (shared, free, summed)]
-        matrices.append(lax.transpose(array, [*shared, *free, *summed]).reshape(sizes).astype(result.dtype))
-    return lax.reduce_sum(matrices[0][:, :, None] * matrices[1][:, None], [3]).reshape(result.shape)
+        matrices.append(lax.transpose(array, [*shared, *free, *summed]).reshape(sizes))
+    return lax.reduce_sum(matrices[0][:, :, None] * matrices[1][:, None], [3]).reshape(
+        shape_of(dot.outvars[0])
+    )

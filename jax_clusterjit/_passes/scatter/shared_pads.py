@@ -2,6 +2,8 @@
 
 import collections
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jax import Array, lax
@@ -49,7 +51,7 @@ def _is_plain_pad(eqn: JaxprEqn) -> bool:
     )
 
 
-def _cut_from(widest: list[tuple[int, ...]], eqn: JaxprEqn, array: Array, value: Array) -> Array:
+def _cut_from(widest: Sequence[Any], eqn: JaxprEqn, array: Array, value: Array) -> Array:
     """XLA merges the equal pads, and keeps the result in memory for its several readers."""
     starts = [wide[0] - own[0] for wide, own in zip(widest, eqn.params["padding_config"], strict=True)]
     limits = [start + size for start, size in zip(starts, shape_of(eqn.outvars[0]), strict=True)]

@@ -90,7 +90,7 @@ class _Tally:
         if self.first.count == 1 and dataflow.uniform_value(self.first.operand, self.context) is not None:
             if not self.writes:
                 self.as_written = self.selected
-            elif len(self.writes) < 8:
+            elif len(self.writes) < 8 and self.first.window[-1:] != update.shape[-1:]:
                 self.as_written += _BRANCH * size_of(update.operand)
 
     def _add_to_forms(self, write: Write, work: dataflow.Expression, arithmetic: float) -> None:
@@ -158,6 +158,19 @@ class _Tally:
         box = regions.box_read(read)
         recent = (write for write in self.writes[-_MAX_SELECTS:] if write.update.is_set)
         return box is not None and any(regions.relative_to(write.box, box) for write in recent)
+
+
+def when_held(estimate: Estimate, updates: Sequence[Update], context: Context) -> Estimate:
+    """XLA needs no buffer for windows in a constant that one loop then reads, but a held form does."""
+    first = updates[0]
+    is_pad = (
+        all(update.count == 1 for update in updates)
+        and dataflow.uniform_value(first.operand, context) is not None
+    )
+    readers = [eqn.primitive.name for eqn in context.consumers(updates[-1].result)]
+    if is_pad and len(readers) == 1 and readers[0] in dataflow.ELEMENTWISE:
+        return estimate._replace(extra_bytes=byte_count(first, size_of(first.operand)))
+    return estimate
 
 
 def unvectorised(form: str, writes: Sequence[Write], context: Context) -> list[Atom]:

@@ -48,8 +48,8 @@ def _work(eqn: JaxprEqn) -> _Work:
         size = dataflow.touched(eqn)
         return _Work(60 if size > 8 else 3, 10 * size, 10 * size)
     if update := Update.of(eqn):
-        size = dataflow.touched(eqn)
-        return _Work(1, size, size, update.count if update.count > 1 else 0)
+        work = _pass_over(update.values, dataflow.touched(eqn))
+        return work if update.count == 1 else _Work(1, work.elements, work.elements, update.count)
     if not (inner := bodies(eqn)):
         return _pass_over(
             eqn.invars[0] if name in dataflow.REDUCTIONS else eqn.outvars[0], dataflow.touched(eqn)
@@ -66,7 +66,10 @@ def _work(eqn: JaxprEqn) -> _Work:
 @_compat.weakref_lru_cache
 def _body_work(jaxpr: ClosedJaxpr) -> _Work:
     context = Context(jaxpr)
-    return _total([_work(eqn) for eqn in jaxpr.eqns if not dataflow.is_fused_away(eqn, context)])
+    kernels = [_work(eqn) for eqn in jaxpr.eqns if not dataflow.is_fused_away(eqn, context)]
+    # A transcendental function loses most if it is not vectorised.
+    costly = [eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name in dataflow.TRANSCENDENTAL]
+    return _total([*kernels, *(_Work(0, 0, 32 * size_of(var)) for var in costly if _extents(var)[1:])])
 
 
 def _total(parts: Iterable[_Work], times: int = 1) -> _Work:
@@ -75,5 +78,9 @@ def _total(parts: Iterable[_Work], times: int = 1) -> _Work:
 
 def _pass_over(array: Atom, elements: int) -> _Work:
     """In one kernel, LLVM may unroll an inner loop instead of vectorising it, and surely a short one."""
-    extents = [size for size in shape_of(array) if size > 1]
+    extents = _extents(array)
     return _Work(1, elements, elements * (1 if len(extents) < 2 else 3 if extents[-1] >= 8 else 32))
+
+
+def _extents(array: Atom) -> list[int]:
+    return [size for size in shape_of(array) if size > 1]
