@@ -132,6 +132,7 @@ def update_chain(rng, differentiable=False):
                 lambda: pool[50 : 50 + count].reshape(sizes),
                 lambda: x.at[index].get(mode="clip"),
                 lambda: jnp.maximum(x.at[index].get(mode="clip"), jnp.flip(x).at[index].get(mode="clip")),
+                lambda: jnp.minimum(*[jnp.maximum(x.at[index].get(mode="clip"), pool[0])] * 2),
                 lambda: jnp.flip(older.at[index].get(mode="clip")),
                 lambda: x[tuple(int(rng.integers(size)) for size in shape)],
             ],

@@ -59,7 +59,12 @@ def plan_kernels(context: Context, judge: Judge) -> Plan:
 
 
 def _is_worthwhile(loop: JaxprEqn, context: Context, judge: Judge) -> bool:
-    return _fits(loop) and judge.would_accept(loop.invars, cost.loops.one_kernel(loop), context)
+    if not _fits(loop):
+        return False
+    estimate = cost.loops.one_kernel(loop)
+    # A call changes how XLA schedules what is around it, which may cost as much as waking a thread.
+    is_noticeable = estimate.saving * cost.trips(context) >= cost.HANDOFF
+    return is_noticeable and judge.would_accept(loop.invars, estimate, context)
 
 
 def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
