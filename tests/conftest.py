@@ -1,8 +1,12 @@
+import os
+
 import hypothesis
 import jax
 import pytest
 
+# Tests run on the default device, and those that need several devices on the CPU's.
 jax.config.update("jax_num_cpu_devices", 8)
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers and child processes share one GPU.
 
 hypothesis.settings.register_profile(
     "seeded",

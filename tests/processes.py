@@ -1,6 +1,7 @@
 """Runs a program as both processes of a ``jax.distributed`` job on loopback."""
 
 import contextlib
+import os
 import pathlib
 import socket
 import subprocess
@@ -13,6 +14,7 @@ def run_pair(*arguments):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     options = {"stdout": subprocess.PIPE, "text": True, "cwd": pathlib.Path(__file__).parent.parent}
+    options["env"] = os.environ | {"JAX_PLATFORMS": "cpu"}
     with contextlib.ExitStack() as stack:
         children = []
         for number in "01":

@@ -20,7 +20,7 @@ ROWS = jax.P("rows")
 
 
 def mesh():
-    return jax.sharding.Mesh(jax.devices(), ("rows",))
+    return jax.sharding.Mesh(jax.devices("cpu"), ("rows",))
 
 
 def sharded(array):
@@ -32,7 +32,7 @@ def relax(u):
 
 
 def relax_with_halos(u):
-    ring = [(device, (device + 1) % jax.device_count()) for device in range(jax.device_count())]
+    ring = [(device, (device + 1) % jax.device_count("cpu")) for device in range(jax.device_count("cpu"))]
     above, below = lax.ppermute(u[-1:], "rows", ring), lax.ppermute(u[:1], "rows", [p[::-1] for p in ring])
     return relax(jnp.concatenate([above, u, below]))[1:-1]
 

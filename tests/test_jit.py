@@ -78,7 +78,7 @@ def test_ahead_of_time_stages_and_export():
 
 
 def test_shardings_and_layouts():
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("a",)), jax.P("a"))
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], ("a",)), jax.P("a"))
     assert cj.jit(poke, out_shardings=sharding)(ramp(4)).sharding == sharding
 
     def transposed(x):

@@ -9,7 +9,7 @@ from tests.processes import run_pair
 
 @pytest.mark.parametrize("check", [scale.check_stencils, scale.check_training])
 def test_on_eight_devices(check):
-    assert jax.device_count() == 8
+    assert jax.device_count("cpu") == 8
     check()
 
 

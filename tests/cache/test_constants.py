@@ -202,10 +202,10 @@ def test_devices_shardings_and_donation():
     def function(w, x):
         return jnp.tanh(w) * x
 
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "i")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "i")
     split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("i"), jax.P()))
     f = cj.jit(function, guaranteed_const_argnums=0, donate_argnums=1)
-    one, two = jax.devices()[1:3]
+    one, two = jax.devices("cpu")[1:3]
     for places in [
         (None, None),
         (one, None),

@@ -84,7 +84,7 @@ def test_programs_are_equal_only_if_every_detail_is(kind, before, after):
 
 
 def test_diff_names_the_parts():
-    base, device = key(jnp.sin), jax.devices()[1]
+    base, device = key(jnp.sin), jax.devices("cpu")[1]
     assert base.diff(key(jnp.sin, jnp.asarray(X))) == base.diff(key(jnp.sin, jax.typeof(X))) == []
     assert base.diff(cj.jit(functools.wraps(table)(lambda x: jnp.sin(x))).cache_key(X)) == ["name"]
     assert base.diff(key(jnp.sin, X[:3])) == ["program", "shapes"]
@@ -111,7 +111,7 @@ def test_diff_names_the_parts():
 
 def test_meshes_and_shardings():
     keys = []
-    for devices in (jax.devices()[:2], jax.devices()[1::-1], jax.devices()[:3]):
+    for devices in (jax.devices("cpu")[:2], jax.devices("cpu")[1::-1], jax.devices("cpu")[:3]):
         mesh = jax.sharding.Mesh(devices, "i")
         keys += [
             key(jnp.sin, jax.device_put(X, jax.NamedSharding(mesh, spec))) for spec in (jax.P(), jax.P("i"))

@@ -80,7 +80,7 @@ def test_changing_a_closed_over_array_does_not_reach_an_equal_program(size):
 
 
 def spread(size):
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "i")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "i")
     return jax.device_put(np.ones(size, np.float32), jax.NamedSharding(mesh, jax.P("i")))
 
 

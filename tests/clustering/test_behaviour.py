@@ -222,14 +222,14 @@ def name_that_is_never_read(x):
 
 
 def devices(x):
-    there = jax.device_put(x, jax.devices()[1])
-    elsewhere = jax.device_put(x, jax.devices()[2])
+    there = jax.device_put(x, jax.devices("cpu")[1])
+    elsewhere = jax.device_put(x, jax.devices("cpu")[2])
     results = work(there), work(x), work(elsewhere), work(there) + work(x)
     return results if x[0] > 0 else there + elsewhere
 
 
 def meshes(x):
-    mesh = jax.make_mesh((2,), ("a",))
+    mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu"))
     y = work(x)
     with jax.set_mesh(mesh):
         z = work(jax.device_put(y, NamedSharding(mesh, PartitionSpec("a"))))
@@ -485,7 +485,7 @@ def test_options_of_jax_jit():
     wrapper = cj.jit(f, must_compile=False, static_argnums=1, donate_argnums=0)
     assert_same(wrapper(x, 2), f(X, 2))
     assert not x.is_deleted()
-    sharding = NamedSharding(jax.make_mesh((2,), ("a",)), PartitionSpec("a"))
+    sharding = NamedSharding(jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")), PartitionSpec("a"))
     for options in (
         {"in_shardings": (sharding,), "static_argnames": "n"},
         {"out_shardings": (sharding, None)},

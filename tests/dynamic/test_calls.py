@@ -168,7 +168,7 @@ def test_weak_types_devices_and_keys_are_kept():
         return x * 2, x.sum() + jax.random.normal(key), key
 
     f, key = cj.jit(function, dynamic_shapes=["n", None]), jax.random.key(0)
-    for x in (jnp.full(5, 1.0), jax.device_put(jnp.ones(5, jnp.bfloat16), jax.devices()[3])):
+    for x in (jnp.full(5, 1.0), jax.device_put(jnp.ones(5, jnp.bfloat16), jax.devices("cpu")[3])):
         assert fallbacks(f, x, key) == []
         actual, expected = f(x, key), jax.jit(function)(x, key)
         assert_same(actual[:2], expected[:2])
@@ -179,7 +179,7 @@ def test_weak_types_devices_and_keys_are_kept():
 
 
 def test_sharded_arrays_keep_their_sharding():
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "i"), jax.P("i"))
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "i"), jax.P("i"))
     x = jax.device_put(rows(6), sharding)
     result = cj.jit(center, dynamic_shapes=["n, _"])(x)
     assert result.sharding.is_equivalent_to(sharding, 2)
@@ -187,7 +187,7 @@ def test_sharded_arrays_keep_their_sharding():
 
 
 def test_a_function_may_close_over_an_array_on_a_mesh():
-    whole = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "i"), jax.P())
+    whole = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "i"), jax.P())
 
     def function(x):
         return x * jax.lax.with_sharding_constraint(jnp.ones(3), whole)

@@ -130,7 +130,7 @@ def _apply(node, x, lane, computed, mode):
         case "vmap":
             return jax.vmap(first)(x + jnp.arange(LANES), lane * 3 + jnp.arange(LANES) + 1).sum()
         case "shard_map":
-            mesh = jax.sharding.Mesh(jax.devices()[:LANES], "d")
+            mesh = jax.sharding.Mesh(jax.devices("cpu")[:LANES], "d")
             mapped = jax.shard_map(
                 lambda x, lane: first(x[0], lane[0])[None],
                 mesh=mesh,

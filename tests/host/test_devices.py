@@ -12,11 +12,13 @@ import jax_clusterjit as cj
 from tests.processes import run_pair
 from tests.scale import collectives
 
-DEVICES = np.array(jax.devices())
+DEVICES = np.array(jax.devices("cpu"))
 MESHES = {
     "line": jax.sharding.Mesh(DEVICES, "a"),
     "reversed grid": jax.sharding.Mesh(DEVICES[::-1].reshape(2, 4), ("a", "b")),
-    "explicit": jax.make_mesh((8,), ("a",), axis_types=(jax.sharding.AxisType.Explicit,)),
+    "explicit": jax.make_mesh(
+        (8,), ("a",), axis_types=(jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    ),
 }
 
 
@@ -158,7 +160,7 @@ me, address = int(sys.argv[1]), sys.argv[2]
 jax.distributed.initialize(
     address, 2, me, coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
-mesh = jax.sharding.Mesh(jax.devices(), "d")
+mesh = jax.sharding.Mesh(jax.devices("cpu"), "d")
 
 def body(x):
     def step(_, x):

@@ -14,7 +14,7 @@ from jax import lax
 
 import jax_clusterjit as cj
 
-MESH = jax.sharding.Mesh(np.array(jax.devices()), "d")
+MESH = jax.sharding.Mesh(np.array(jax.devices("cpu")), "d")
 ONE = {"a": np.float32(1)}
 
 
@@ -209,7 +209,7 @@ CTRL_C = """
 import jax, jax.numpy as jnp, signal, jax_clusterjit as cj
 signal.signal(signal.SIGINT, signal.default_int_handler)
 jax.config.update("jax_num_cpu_devices", 2)
-mesh = jax.sharding.Mesh(jax.devices(), "d")
+mesh = jax.sharding.Mesh(jax.devices("cpu"), "d")
 
 def waits():
     cj.send_to_host("started", ())

@@ -230,7 +230,7 @@ def test_user_functions_may_do_heavy_work_in_jax(jit, devices):
             + cj.recv_from_host("answer", 0.0)
         )
 
-    mesh = jax.sharding.Mesh(jax.devices()[:devices], "d")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "d")
     program = jit(jax.shard_map(body, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("d")))
     with cj.Host(timeout=20) as host:
         host.feed("fed", iter(heavy, None))

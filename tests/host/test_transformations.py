@@ -186,7 +186,7 @@ def test_the_options_of_jit_still_hold(host, looped):
 
 
 def test_shardings_of_nested_and_outer_jits(host):
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "d"), jax.P("d"))
     inner = jax.jit(lambda x: report("x", x), out_shardings=sharding)
     for program in (cj.jit(inner), cj.jit(lambda x: report("x", x), in_shardings=sharding)):
         for _ in range(2):
@@ -255,7 +255,7 @@ def test_with_the_other_features(host, options, steps, always_hoist):
 
 
 def test_a_shard_map_over_some_axes_only(jit, host):
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b"))
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 4)), ("a", "b"))
 
     def body(x):
         return lax.fori_loop(0, 1, lambda _, x: report("x", x) + cj.recv_from_host("y", x), x)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 import jax_clusterjit as cj
 from tests.interpreter.oracle import check, interpreted, normal
 
-MESH = jax.make_mesh((2, 4), ("a", "b"), (AxisType.Auto,) * 2)
+MESH = jax.make_mesh((2, 4), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
 X = normal(8, 16)
 
 
@@ -67,14 +67,16 @@ def test_each_device_has_its_own_channel():
 def test_results_are_placed_as_asked():
     rows = NamedSharding(MESH, P("a"))
     assert interpreted(jnp.sin, out_shardings=rows)(X).sharding == rows
-    assert interpreted(jnp.sin)(jax.device_put(X, rows)).devices() == set(jax.devices())
-    result = interpreted(jnp.sin)(jax.device_put(X, jax.devices()[3]))
-    assert result.committed and result.devices() == {jax.devices()[3]}
+    assert interpreted(jnp.sin)(jax.device_put(X, rows)).devices() == set(jax.devices("cpu"))
+    result = interpreted(jnp.sin)(jax.device_put(X, jax.devices("cpu")[3]))
+    assert result.committed and result.devices() == {jax.devices("cpu")[3]}
     assert not interpreted(jnp.sin)(X).committed
 
 
 def test_explicit_shardings_are_part_of_the_type():
-    with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"), (AxisType.Explicit,) * 2)):
+    with jax.set_mesh(
+        jax.make_mesh((2, 4), ("a", "b"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    ):
         x = jax.device_put(X, P("a", "b"))
         check(lambda x: (x.T * 2, x.sum(1), jax.sharding.reshard(x, P("b")), 1.0), x, tolerance=1e-5)
     np.testing.assert_array_equal(x, X)

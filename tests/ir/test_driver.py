@@ -35,7 +35,7 @@ NESTS = {
     "cond": lambda f: lambda x: lax.cond(x[0] > 0, f, lambda x: x, x),
     "linear_solve": lambda f: lambda x: lax.custom_linear_solve(lambda x: x, x, lambda _, b: f(b)),
     "shard_map": lambda f: jax.shard_map(
-        f, mesh=jax.sharding.Mesh(jax.devices()[:1], ("a",)), in_specs=jax.P("a"), out_specs=jax.P("a")
+        f, mesh=jax.sharding.Mesh(jax.devices("cpu")[:1], ("a",)), in_specs=jax.P("a"), out_specs=jax.P("a")
     ),
 }
 

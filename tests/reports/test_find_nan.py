@@ -149,7 +149,7 @@ def test_a_function_that_branches_on_values():
 
 
 def test_across_devices():
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     fun = jax.shard_map(lambda x: lax.psum(jnp.sqrt(x + 2), "d"), mesh=mesh, in_specs=P("d"), out_specs=P())
     origin = cj.find_nan(fun, X)
     assert (origin.primitive, origin.operands) == ("sqrt", [-14])

@@ -102,7 +102,7 @@ def is_one_kernel(program):
 
 
 def test_the_body_of_a_shard_map_is_rewritten_but_a_partitioned_loop_is_not():
-    mesh, columns = jax.sharding.Mesh(jax.devices()[:2], ("columns",)), jax.P(None, "columns")
+    mesh, columns = jax.sharding.Mesh(jax.devices("cpu")[:2], ("columns",)), jax.P(None, "columns")
     rows = jax.device_put(ROWS, jax.NamedSharding(mesh, columns))
 
     def running_maximum(rows):

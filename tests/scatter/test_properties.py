@@ -64,7 +64,7 @@ def in_batched_while(function, inputs):
 
 
 def in_shard_map(function, inputs):
-    mesh = Mesh(jax.devices()[:2], ("lanes",))
+    mesh = Mesh(jax.devices("cpu")[:2], ("lanes",))
     specs = {"in_specs": (P("lanes"), P("lanes"), P()), "out_specs": P("lanes")}
     return jax.shard_map(jax.vmap(function), mesh=mesh, **specs), lambda f: f, (*inputs(4)[:2], inputs(2)[2])
 
@@ -110,7 +110,7 @@ def test_sharded_operands(axis_type, seed):
     rng = np.random.default_rng(seed)
     x, rows = generate.awkward(rng, (8, 6)), rng.integers(-2, 8, 3)
     mode = ("auto", "simple", "all")[seed % 3]
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(axis_type,), devices=jax.devices()[:4])
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(axis_type,), devices=jax.devices("cpu")[:4])
     x = jax.device_put(x, NamedSharding(mesh, P("rows")))
 
     def function(x, columns):

@@ -244,7 +244,7 @@ def test_a_batched_while_whose_counter_is_the_same_on_each_device():
     def fill(x, count):
         return lax.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, s[1].at[s[0]].set(1.0)), (0, x))[1]
 
-    mesh, lanes = jax.sharding.Mesh(jax.devices()[:2], ("lanes",)), jax.P("lanes")
+    mesh, lanes = jax.sharding.Mesh(jax.devices("cpu")[:2], ("lanes",)), jax.P("lanes")
     mapped = jax.shard_map(jax.vmap(fill), mesh=mesh, in_specs=lanes, out_specs=lanes)
     assert "mask_the_update" in rules(mapped, ramp(8, 50_000), np.arange(8))
 
@@ -308,7 +308,7 @@ def test_other_platforms_get_only_rewrites_that_remove_work(platforms):
 
 
 def test_sharding_adds_no_collectives():
-    mesh = jax.sharding.Mesh(jax.devices()[:4], ("rows",))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("rows",))
     u = jax.device_put(GRID, jax.NamedSharding(mesh, jax.P("rows")))
     ours, theirs = (jit(smooth).lower(u).compile() for jit in (cj.jit, jax.jit))
     for collective in ("all-gather", "all-reduce", "all-to-all", "collective-permute"):
