@@ -84,7 +84,6 @@ from jax_clusterjit._compat.jaxprs import (
 )
 from jax_clusterjit._compat.kernels import (
     SPLITS_SMALL_LOOPS,
-    is_exporting,
     lower_as_fusion_barrier,
     lower_as_one_kernel,
 )
@@ -92,6 +91,7 @@ from jax_clusterjit._compat.lowering import (
     device_count,
     emit_callback,
     index_constant,
+    is_exporting,
     is_lowering_main,
     is_partitioned,
     is_read_only,

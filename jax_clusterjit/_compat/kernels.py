@@ -60,8 +60,3 @@ def _call_without_inlining(function: Any, args: Sequence[Any], **attributes: str
     }
     call.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get(texts)
     return list(call.results)
-
-
-def is_exporting(ctx: Any) -> bool:
-    """Whether the program being lowered may be stored, and run by another XLA or on other devices."""
-    return ctx.module_context.lowering_parameters.for_export

@@ -70,6 +70,11 @@ def is_partitioned(ctx: Any) -> bool:
     return axes.num_devices > 1
 
 
+def is_exporting(ctx: Any) -> bool:
+    """Whether the program being lowered may be stored, and run by another XLA or on other devices."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
 def index_constant(value: Any) -> np.ndarray | None:
     """The elements of an MLIR value, if it is a constant array of indices or booleans."""
     op = getattr(value, "owner", None)

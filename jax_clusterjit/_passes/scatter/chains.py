@@ -1,6 +1,7 @@
 """Chains of writes at constant places, rewritten as a whole."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from jax import Array
@@ -30,17 +31,17 @@ def plan_chains(context: Context, judge: Judge) -> Plan:
     """Builds the result of each chain, or of as much of its start as pays, in one expression."""
     plan: Plan = {}
     chains = _find_chains(context, judge)
+    should_hold = functools.partial(judge.should_hold, context=context)
     for chain in chains:
         updates = [write.update for write in chain.writes]
         needs_copy = judge.needs_copy(updates[0], context)
         # A padded mask shares its branch with the padded values. But XLA keeps one that is used
         # twice in memory, and does not vectorise one in a loop that runs in place.
         pad_masks = needs_copy and len(chains) == 1 and context.parent is None
-        for form, length, estimate in cost.chains.rank_forms(chain.writes, needs_copy, context):
+        for form, length, estimate in cost.chains.rank_forms(chain.writes, needs_copy, should_hold, context):
             replacement = _build(form, chain.writes[:length], pad_masks, context)
             result = updates[length - 1].result
-            is_held = length < len(updates) or judge.should_hold(result, context)
-            estimate = cost.chains.when_held(estimate, updates[:length], context) if is_held else estimate
+            is_held = length < len(updates) or should_hold(result)
             if replacement and judge.accepts(f"writes_to_{form}", updates[:length], estimate, context):
                 for atom in cost.chains.unvectorised(form, chain.writes[:length], context):
                     if (producer := context.producer(atom)) and atom not in plan:

@@ -131,10 +131,13 @@ def last_updated(atom: Atom, context: Context) -> Atom:
 
 def is_fused_into_reader(atom: Atom, context: Context) -> bool:
     """Whether ``atom``, after any further updates, goes only into a loop that passes over it anyway."""
-    last = last_updated(atom, context)
-    return context.is_used_once(last) and any(
-        reader.primitive.name in FUSIBLE | REDUCTIONS for reader in context.consumers(last)
-    )
+    return has_one_reader(last_updated(atom, context), FUSIBLE | REDUCTIONS, context)
+
+
+def has_one_reader(atom: Atom, names: frozenset[str], context: Context) -> bool:
+    """Whether the one use of ``atom`` is by an equation with one of these names."""
+    readers = {id(eqn): eqn.primitive.name for eqn in context.consumers(atom)}
+    return len(readers) == 1 and not context.is_output(atom) and names.issuperset(readers.values())
 
 
 def _is_written_by(atom: Atom, eqn: JaxprEqn) -> bool:

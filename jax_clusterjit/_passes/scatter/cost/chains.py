@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jax.extend.core import JaxprEqn
 
@@ -33,11 +33,13 @@ _BRANCH = 0.1  # For each element.
 
 
 def rank_forms(
-    writes: Sequence[Write], needs_copy: bool, context: Context
+    writes: Sequence[Write], needs_copy: bool, is_held: Callable[[Atom], bool], context: Context
 ) -> list[tuple[str, int, Estimate]]:
     """For each form, the length of the start of the chain for which it saves most. Best first."""
     best: dict[str, tuple[str, int, Estimate]] = {}
-    tally = _Tally(writes[0].update, needs_copy, context)
+    first = writes[0].update
+    is_pad = first.count == 1 and dataflow.uniform_value(first.operand, context) is not None
+    tally = _Tally(first, needs_copy, is_pad, is_held, context)
     for length, write in enumerate(writes, 1):
         tally.add(write)
         for form, estimate in tally.estimates().items():
@@ -52,6 +54,9 @@ class _Tally:
 
     first: Update
     needs_copy: bool
+    # XLA makes a pad of the first write into a constant, and repeats it with a branch for each other.
+    is_pad: bool
+    is_held: Callable[[Atom], bool]
     context: Context
     writes: list[Write] = dataclasses.field(default_factory=list)
     # The time that the writes take as they are, and what they add to each form.
@@ -86,8 +91,7 @@ class _Tally:
         # It copies all of an array that is still read after the first write into it.
         if self.writes and any(atom is self.first.operand for eqn in work.eqns for atom in eqn.invars):
             self.needs_copy = True
-        # XLA makes a pad of the first write into a constant, and repeats it with a branch for each other.
-        if self.first.count == 1 and dataflow.uniform_value(self.first.operand, self.context) is not None:
+        if self.is_pad:
             if not self.writes:
                 self.as_written = self.selected
             elif len(self.writes) < 8 and self.first.window[-1:] != update.shape[-1:]:
@@ -114,11 +118,12 @@ class _Tally:
         first, length, launch = self.first, len(self.writes), launch_time(self.context)
         size, stream = size_of(first.operand), pass_time(first)
         before = stream * self.needs_copy + self.as_written
-        # The reader of a fused form needs no pass of its own.
-        result = self.writes[-1].update.result
-        readers = self.context.consumers(result)
-        if readers and readers[0].primitive.name in dataflow.ELEMENTWISE:
-            before += stream * (not dataflow.fuses_badly(result, self.context, outputs_may_fuse=False))
+        result, extra = self.writes[-1].update.result, self._extra_bytes()
+        if dataflow.has_one_reader(result, dataflow.ELEMENTWISE, self.context):
+            if not self.is_held(result):  # The reader of a fused form needs no pass of its own.
+                before += stream
+            elif self.is_pad and all(write.update.count == 1 for write in self.writes):
+                extra = byte_count(first, size)  # XLA's pad needs no buffer, but a held form does.
         is_carried = dataflow.carry_number(first.operand, self.context) is not None
         # XLA spreads a fused loop over threads, where the writes stayed on one. Waking them takes time.
         base = launch + WAKE_THREADS * min(1.0, size / 20_000)
@@ -133,7 +138,6 @@ class _Tally:
             )
         if length >= _MIN_GATHERED_WRITES:
             afters["gather"] = base + launch + stream + self.pooled + GATHERED * size
-        extra = self._extra_bytes()
         return {
             form: Estimate(before, after, form == "gather" and size <= 4 * length, extra)
             for form, after in afters.items()
@@ -158,19 +162,6 @@ class _Tally:
         box = regions.box_read(read)
         recent = (write for write in self.writes[-_MAX_SELECTS:] if write.update.is_set)
         return box is not None and any(regions.relative_to(write.box, box) for write in recent)
-
-
-def when_held(estimate: Estimate, updates: Sequence[Update], context: Context) -> Estimate:
-    """XLA needs no buffer for windows in a constant that one loop then reads, but a held form does."""
-    first = updates[0]
-    is_pad = (
-        all(update.count == 1 for update in updates)
-        and dataflow.uniform_value(first.operand, context) is not None
-    )
-    readers = [eqn.primitive.name for eqn in context.consumers(updates[-1].result)]
-    if is_pad and len(readers) == 1 and readers[0] in dataflow.ELEMENTWISE:
-        return estimate._replace(extra_bytes=byte_count(first, size_of(first.operand)))
-    return estimate
 
 
 def unvectorised(form: str, writes: Sequence[Write], context: Context) -> list[Atom]:

@@ -14,6 +14,12 @@ from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import SCATTERED, STREAM, Estimate, trips_of
 from jax_clusterjit._passes.scatter.update import Update, shape_of, size_of
 
+# To dispatch a kernel. XLA runs a few in order, and more through a scheduler.
+_FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
+# How much slower a loop over several axes may be within one kernel, where LLVM may unroll the
+# innermost instead of vectorising it. It surely does if that is short.
+_SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 3, 32
+
 
 def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
     """A stencil's pass and the copy after it, against the pass alone. The body is compiled twice."""
@@ -28,8 +34,7 @@ def one_kernel(loop: JaxprEqn) -> Estimate:
     # XLA does this itself where a trip reads and writes less than a kilobyte.
     if 8 * elements + 16 * kernels < 1024 * trips_of(loop) and not windows:
         return Estimate(after, after)
-    # XLA runs a few kernels in order, and more through a scheduler.
-    dispatch = 35.0 if kernels <= 8 * trips_of(loop) else 130.0
+    dispatch = _IN_ORDER if kernels <= _FEW_KERNELS * trips_of(loop) else _SCHEDULED
     return Estimate(dispatch * kernels + 0.15 * weighted + SCATTERED * windows, after)
 
 
@@ -69,7 +74,7 @@ def _body_work(jaxpr: ClosedJaxpr) -> _Work:
     kernels = [_work(eqn) for eqn in jaxpr.eqns if not dataflow.is_fused_away(eqn, context)]
     # A transcendental function loses most if it is not vectorised.
     costly = [eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name in dataflow.TRANSCENDENTAL]
-    return _total([*kernels, *(_Work(0, 0, 32 * size_of(var)) for var in costly if _extents(var)[1:])])
+    return _total([*kernels, *(_Work(0, 0, _SCALAR * size_of(var)) for var in costly if _extents(var)[1:])])
 
 
 def _total(parts: Iterable[_Work], times: int = 1) -> _Work:
@@ -77,9 +82,9 @@ def _total(parts: Iterable[_Work], times: int = 1) -> _Work:
 
 
 def _pass_over(array: Atom, elements: int) -> _Work:
-    """In one kernel, LLVM may unroll an inner loop instead of vectorising it, and surely a short one."""
     extents = _extents(array)
-    return _Work(1, elements, elements * (1 if len(extents) < 2 else 3 if extents[-1] >= 8 else 32))
+    weight = 1 if len(extents) < 2 else _MAYBE_SCALAR if extents[-1] >= _SHORT_AXIS else _SCALAR
+    return _Work(1, elements, weight * elements)
 
 
 def _extents(array: Atom) -> list[int]:

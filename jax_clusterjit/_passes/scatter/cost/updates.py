@@ -65,8 +65,7 @@ def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
         producer is not None
         and producer.primitive.name in dataflow.ELEMENTWISE | {"broadcast_in_dim"}
         and context.is_used_once(update.operand)
-        and context.is_used_once(update.result)
-        and any(eqn.primitive.name in dataflow.ELEMENTWISE for eqn in consumers)
+        and dataflow.has_one_reader(update.result, dataflow.ELEMENTWISE, context)
     )
     # XLA itself scatters into whatever an update of zeros is added to.
     if dataflow.uniform_value(update.operand, context) == 0 and not update.is_set:
