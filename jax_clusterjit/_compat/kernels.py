@@ -36,7 +36,7 @@ def lower_as_one_kernel(primitive: Primitive) -> None:
 
 
 def lower_as_fusion_barrier(primitive: Primitive) -> None:
-    """Lowers an identity on any number of arrays to something that XLA's CPU fusion respects."""
+    """Lowers an identity on any number of arrays to something that XLA's fusion respects."""
 
     def opaque_call(ctx: Any, *args: Any) -> Sequence[Any]:
         types, module = [arg.type for arg in args], ctx.module_context
@@ -49,8 +49,9 @@ def lower_as_fusion_barrier(primitive: Primitive) -> None:
     def barrier(ctx: Any, *args: Any) -> Sequence[Any]:
         return hlo.OptimizationBarrierOp(args).results
 
-    # The XLA of JAX 0.10 removes barriers before it fuses.
-    mlir.register_lowering(primitive, opaque_call if JAX_VERSION < (0, 11) else barrier)
+    mlir.register_lowering(primitive, barrier)
+    if JAX_VERSION < (0, 11):  # Its CPU back end removes barriers before it fuses.
+        mlir.register_lowering(primitive, opaque_call, platform="cpu")
 
 
 def _call_without_inlining(function: Any, args: Sequence[Any], **attributes: str) -> list[Any]:

@@ -31,14 +31,15 @@ def optimize(
     jaxpr: ClosedJaxpr, mode: ScatterMode, target: Target, log: scatter.Log | None = None
 ) -> ClosedJaxpr:
     """``jaxpr`` with its updates rewritten, or ``jaxpr`` itself if no rule applies."""
-    if mode == "off" or not contains(jaxpr, scatter.SUBJECTS):
+    subjects = scatter.subjects(target)
+    if mode == "off" or not contains(jaxpr, subjects):
         return jaxpr
 
     def enter(eqn: JaxprEqn, body: Body) -> bool:
         # A nested function with a mode of its own keeps it, unless no scatter may remain.
         if mode != "all" and _MODES.get(eqn.primitive, mode) != mode:
             return False
-        return len(body.jaxpr.eqns) <= _SMALL_CALLEE or runs(eqn, scatter.SUBJECTS)
+        return len(body.jaxpr.eqns) <= _SMALL_CALLEE or runs(eqn, subjects)
 
     def inline(eqn: JaxprEqn, context: Context) -> Replacement | None:
         if wants_report and eqn.primitive in _MODES and not enter(eqn, body := bodies(eqn)[0]):

@@ -15,3 +15,11 @@ class Target(NamedTuple):
     nested: bool = False
     # The program may be stored, and then compiled by another version of XLA or for more devices.
     exported: bool = False
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.platforms == ("cpu",)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.platforms == ("cuda",)

@@ -29,10 +29,13 @@ def accumulate_in_place(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
         is_plain_sum = eqn.primitive.name != "sub" and factor is None
         if updates and is_plain_sum and not any(update.is_scatter and update.is_set for update in updates):
             continue  # XLA does this one itself.
-        if updates and judge.accepts(
-            "accumulate_in_place", updates, cost.updates.accumulation(updates), context
+        if not updates:
+            continue
+        may_diverge = _may_diverge(factor, updates[0], context)
+        if judge.accepts(
+            "accumulate_in_place", updates, judge.model.accumulation(updates, may_diverge), context
         ):
-            return _add_into(eqn.invars[1 - side], signs[side], factor, updates, context)
+            return _add_into(eqn.invars[1 - side], signs[side], factor, updates, may_diverge)
     return None
 
 
@@ -48,7 +51,7 @@ def sum_the_values(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement
     axes = eqn.params["axes"]
     if not size_of(update.values) or not set(update.moving_axes) <= set(axes):
         return None
-    if not judge.accepts("sum_the_values", [update], cost.updates.summing(update), context):
+    if not judge.accepts("sum_the_values", [update], judge.model.summing(update), context):
         return None
 
     def compute(values: Array, *index_arrays: Array) -> Array:
@@ -95,17 +98,18 @@ def _sparse_sum(term: Atom, context: Context, depth: int = 0) -> list[Update] | 
     return updates[::-1] if updates and dataflow.uniform_value(term, context) == 0 else None
 
 
-def _add_into(
-    base: Atom, sign: int, factor: Atom | None, updates: list[Update], context: Context
-) -> Replacement:
+def _may_diverge(factor: Atom | None, update: Update, context: Context) -> bool:
     known = 1 if factor is None else dataflow.uniform_value(factor, context)
-    is_finite = known is not None and math.isfinite(abs(known))
+    return update.dtype.kind == "f" and (known is None or not math.isfinite(abs(known)))
 
+
+def _add_into(
+    base: Atom, sign: int, factor: Atom | None, updates: list[Update], may_diverge: bool
+) -> Replacement:
     def compute(array: Array, *operands: Array) -> Array:
         remaining = iter(operands)
         scale = None if factor is None else next(remaining).reshape(())
         terms = [(update, [next(remaining) for _ in update.operands[1:]]) for update in updates]
-        may_diverge = scale is not None and not is_finite and jnp.issubdtype(array.dtype, jnp.floating)
         if scale is not None and may_diverge:
             array = _add_unless_finite(array, sign * scale, terms)
         for update, (values, *index_arrays) in terms:

@@ -30,7 +30,7 @@ class _Chain:
 def plan_chains(context: Context, judge: Judge) -> Plan:
     """Builds the result of each chain, or of as much of its start as pays, in one expression."""
     plan: Plan = {}
-    chains = _find_chains(context, judge)
+    chains, model = _find_chains(context, judge), cost.chains if judge.on_cpu else cost.gpu
     should_hold = functools.partial(judge.should_hold, context=context)
     for chain in chains:
         updates = [write.update for write in chain.writes]
@@ -38,12 +38,13 @@ def plan_chains(context: Context, judge: Judge) -> Plan:
         # A padded mask shares its branch with the padded values. But XLA keeps one that is used
         # twice in memory, and does not vectorise one in a loop that runs in place.
         pad_masks = needs_copy and len(chains) == 1 and context.parent is None
-        for form, length, estimate in cost.chains.rank_forms(chain.writes, needs_copy, should_hold, context):
+        for form, length, estimate in model.rank_forms(chain.writes, needs_copy, should_hold, context):
             replacement = _build(form, chain.writes[:length], pad_masks, context)
             result = updates[length - 1].result
             is_held = length < len(updates) or should_hold(result)
             if replacement and judge.accepts(f"writes_to_{form}", updates[:length], estimate, context):
-                for atom in cost.chains.unvectorised(form, chain.writes[:length], context):
+                slow = cost.chains.unvectorised(form, chain.writes[:length], context) if judge.on_cpu else []
+                for atom in slow:
                     if (producer := context.producer(atom)) and atom not in plan:
                         plan[atom] = fenced(unchanged(producer))
                 plan[result] = fenced(replacement) if is_held else replacement

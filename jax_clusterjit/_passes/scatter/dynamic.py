@@ -17,7 +17,7 @@ def compare_with_iota(update: Update, context: Context, judge: Judge) -> Replace
     """``x.at[i].set(v)`` is ``where(iota == i, v, x)``, once for each index of a lane."""
     if update.count < 2 or any(update.window[axis] > 1 for axis in update.moving_axes):
         return None
-    estimate = cost.updates.one_hot(update, judge.needs_copy(update, context), context)
+    estimate = judge.model.one_hot(update, judge.needs_copy(update, context), context)
     if not judge.accepts("compare_with_iota", [update], estimate, context):
         return None
 

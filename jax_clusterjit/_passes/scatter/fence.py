@@ -1,4 +1,4 @@
-"""An identity that XLA's CPU back end neither fuses across nor reorders."""
+"""An identity that XLA neither fuses across nor reorders."""
 
 import functools
 from typing import Any

@@ -31,7 +31,10 @@ class Judge:
     def __init__(self, program: ClosedJaxpr, target: Target, log: Log) -> None:
         avals: list[Any] = [*program.in_avals, *program.out_avals]
         self._least_bytes = sum(aval.size * aval.dtype.itemsize for aval in avals if is_plain_array(aval))
-        self._is_tiny = cost.is_tiny(program)
+        self.on_cpu = target.is_cpu
+        # For the rules that every platform has.
+        self.model = cost.updates if self.on_cpu else cost.gpu
+        self._is_tiny = self.on_cpu and cost.is_tiny(program)
         self._target = target
         self._log = log
         # An equation keeps its source information from pass to pass, and hands it on to those that
@@ -71,7 +74,7 @@ class Judge:
     def should_hold(self, result: Atom, context: Context) -> bool:
         """Whether a fusible replacement must leave ``result`` in memory, as the update did."""
         in_call = context.caller.primitive.name in CALLS if context.caller else self._target.nested
-        return dataflow.fuses_badly(result, context, outputs_may_fuse=in_call)
+        return self.on_cpu and dataflow.fuses_badly(result, context, outputs_may_fuse=in_call)
 
     def accepts(
         self, rule: str, updates: Sequence[Update], estimate: cost.Estimate, context: Context
@@ -103,15 +106,16 @@ class Judge:
     def report_leftover(self, eqn: JaxprEqn, context: Context) -> None:
         """A rule that changes nothing, and logs each update that no other rule changed."""
         if eqn.primitive.name in UPDATES:
-            self.decline(eqn, "no rule applies to it" if Update.of(eqn) else "its shape is symbolic")
+            where = "" if self.on_cpu else f" on {' and '.join(self._target.platforms)}"
+            self.decline(eqn, f"no rule applies to it{where}" if Update.of(eqn) else "its shape is symbolic")
             if reason := self._verdicts[id(eqn.source_info)].objection:
                 self._log.skipped.append(Skipped(eqn.primitive.name, source_line(eqn), reason))
 
     def _objection(self, operands: Sequence[Atom], estimate: cost.Estimate, context: Context) -> str | None:
         if self._is_partitioned(context) or any(is_explicitly_sharded(atom.aval) for atom in operands):
             return "it may be split over devices, where a rewrite could add a collective"
-        if self._target.platforms != ("cpu",) and not estimate.portable:
-            return f"{{rule}} has not been measured on {' and '.join(self._target.platforms)}"
+        if not self.on_cpu:
+            estimate = estimate._replace(after=estimate.after + cost.gpu.lost_graph(context))
         if estimate.before < cost.MARGIN * estimate.after:
             return f"{{rule}} would run at about {estimate.before / estimate.after:.2g} times its speed"
         if estimate.extra_bytes > cost.MEMORY_SLACK * self._least_bytes:

@@ -52,7 +52,7 @@ def expose_lane_selects(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
     carries = zip(body.jaxpr.invars[eqn.params["body_nconsts"] :], body.jaxpr.outvars, strict=True)
     buffers = filter(None, (_updates_between(old, new, inside) for old, new in carries if lane_axes))
     if not any(
-        judge.would_accept(updates[0].operands, cost.updates.masking(updates), inside) for updates in buffers
+        judge.would_accept(updates[0].operands, judge.model.masking(updates), inside) for updates in buffers
     ):
         return None
 
@@ -77,7 +77,7 @@ def mask_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
     if not chain:
         return _undo_update(eqn, context, judge)
     updates = [update for update, _ in chain]
-    if not judge.accepts("mask_the_update", updates, cost.updates.masking(updates), context):
+    if not judge.accepts("mask_the_update", updates, judge.model.masking(updates), context):
         return None
     atoms = [atom for update, guards in chain for atom in (*update.operands[1:], *(g.which for g in guards))]
 
@@ -102,7 +102,7 @@ def _undo_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement |
         if updates and all(_masks_whole_windows(update, guard.axes) for update in updates):
             chain = {id(eqn), *(id(update.eqn) for update in updates)}
             copies = sum(_outlives(array, chain, context) for array in (old, *(u.result for u in updates)))
-            if not judge.accepts("undo_the_update", updates, cost.updates.undoing(updates, copies), context):
+            if not judge.accepts("undo_the_update", updates, judge.model.undoing(updates, copies), context):
                 return None
             indices = [update.index_atoms[0] for update in updates]
             return Replacement(functools.partial(_restore, updates, guard), [old, new, guard.which, *indices])

@@ -97,7 +97,7 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
         ):
             continue
         if judge.accepts(
-            "reads_before_write", [update], cost.updates.ordering(update, escaping, context), context
+            "reads_before_write", [update], judge.model.ordering(update, escaping, context), context
         ):
             held.update({eqn.outvars[0]: eqn for eqn in escaping if eqn.primitive.name in _FUSED_READS})
             held.update({producer.outvars[0]: producer} if producer and is_rewritten else {})

@@ -13,7 +13,6 @@ from jax_clusterjit._options import ScatterMode
 from jax_clusterjit._passes.scatter import (
     accumulation,
     chains,
-    double_buffering,
     dynamic,
     expansion,
     in_place,
@@ -24,6 +23,7 @@ from jax_clusterjit._passes.scatter import (
     ordering,
     shared_pads,
     streaming,
+    unrolling,
 )
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.log import Log
@@ -31,7 +31,11 @@ from jax_clusterjit._passes.scatter.update import UPDATES, Update
 from jax_clusterjit._passes.target import Target
 
 # The primitives without which no rule applies.
-SUBJECTS = UPDATES | LOOPS if _compat.SPLITS_SMALL_LOOPS else UPDATES
+SUBJECTS = UPDATES | LOOPS
+
+
+def subjects(target: Target) -> frozenset[str]:
+    return SUBJECTS if target.is_cuda or (target.is_cpu and _compat.SPLITS_SMALL_LOOPS) else UPDATES
 
 
 class Pass(NamedTuple):
@@ -63,33 +67,42 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
 
         return on_jaxprs(planner)._replace(name=rule.__name__)
 
+    # These remove whole passes over an array, which pays on any back end.
     on_any_update = [
         on_equations(masking.mask_update),
         on_equations(masking.expose_lane_selects),
         on_equations(masking.mask_update),
         on_equations(accumulation.sum_the_values),
         on_equations(accumulation.accumulate_in_place),
-        on_jaxprs(chains.plan_chains),
-        on_updates(dynamic.compare_with_iota),
-        on_updates(dynamic.index_major),
-        on_updates(streaming.stream_values),
-        on_equations(narrow_floats.carry_bits),
-        on_updates(narrow_floats.set_bits),
-        Pass("cancel_bitcasts", narrow_floats.cancel_bitcasts),
-        on_updates(ordering.hold_values),
-        on_updates(in_place.write_in_place),
-        on_updates(ordering.hold_result),
+    ]
+    fusing = [on_jaxprs(chains.plan_chains), on_updates(dynamic.compare_with_iota)]
+    reordering = [
         Pass("postpone_updates", lambda eqn, context: None, ordering.postpone_updates),
         on_jaxprs(ordering.plan_reads_first),
-        on_equations(double_buffering.double_buffer),
     ]
-    return [
-        Pass("normalize", normal_form.normalize),
-        *(on_any_update if contains(program, UPDATES) else ()),
-        on_jaxprs(shared_pads.plan_shared_pads),
-        report,
-        *([on_jaxprs(kernels.plan_kernels)] if _compat.SPLITS_SMALL_LOOPS and not target.exported else ()),
-    ]
+    last = [report]
+    if target.is_cuda:
+        on_any_update += [*fusing, *reordering]
+        last.append(on_equations(unrolling.unroll_loop))
+    elif target.is_cpu:
+        on_any_update += [
+            *fusing,
+            on_updates(dynamic.index_major),
+            on_updates(streaming.stream_values),
+            on_equations(narrow_floats.carry_bits),
+            on_updates(narrow_floats.set_bits),
+            Pass("cancel_bitcasts", narrow_floats.cancel_bitcasts),
+            on_updates(ordering.hold_values),
+            on_updates(in_place.write_in_place),
+            on_updates(ordering.hold_result),
+            *reordering,
+            on_equations(unrolling.double_buffer),
+        ]
+        last.insert(0, on_jaxprs(shared_pads.plan_shared_pads))
+        if _compat.SPLITS_SMALL_LOOPS and not target.exported:
+            last.append(on_jaxprs(kernels.plan_kernels))
+    normalize = Pass("normalize", normal_form.normalize)
+    return [normalize, *(on_any_update if contains(program, UPDATES) else ()), *last]
 
 
 def _expand(mode: ScatterMode, judge: Judge, eqn: JaxprEqn, context: Context) -> Replacement | None:

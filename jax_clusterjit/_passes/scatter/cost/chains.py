@@ -138,10 +138,7 @@ class _Tally:
             )
         if length >= _MIN_GATHERED_WRITES:
             afters["gather"] = base + launch + stream + self.pooled + GATHERED * size
-        return {
-            form: Estimate(before, after, form == "gather" and size <= 4 * length, extra)
-            for form, after in afters.items()
-        }
+        return {form: Estimate(before, after, extra) for form, after in afters.items()}
 
     def _select_slowdown(self) -> float:
         if self.first.dtype.kind == "c":

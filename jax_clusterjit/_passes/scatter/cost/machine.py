@@ -28,8 +28,6 @@ _WHILE_TRIPS = 32  # A guess.
 class Estimate(NamedTuple):
     before: float
     after: float
-    # The rewrite removes work, on any back end.
-    portable: bool = False
     extra_bytes: float = 0
 
     @property

@@ -37,7 +37,7 @@ def masking(updates: Sequence[Update]) -> Estimate:
     """A select reads and writes the whole array, where the masked updates touch only their windows."""
     writing = sum(map(in_place, updates))
     masks = sum(30.0 + 0.5 * in_place(update) for update in updates)
-    return Estimate(writing + pass_time(updates[0]), writing + masks, portable=_is_sparse(updates))
+    return Estimate(writing + pass_time(updates[0]), writing + masks)
 
 
 def undoing(updates: Sequence[Update], copies: int) -> Estimate:
@@ -46,14 +46,14 @@ def undoing(updates: Sequence[Update], copies: int) -> Estimate:
     return Estimate(writing + 2.2 * stream, 3 * writing + (0.5 + 1.5 * copies) * stream + 200 * len(updates))
 
 
-def accumulation(updates: Sequence[Update]) -> Estimate:
+def accumulation(updates: Sequence[Update], tests_factor: bool) -> Estimate:
     """Filling with zeros and adding are two passes. At worst, one copy takes their place."""
     writing, stream = sum(map(in_place, updates)), pass_time(updates[0])
-    return Estimate(writing + 2.2 * stream, 1.2 * writing + stream + 30.0, portable=_is_sparse(updates))
+    return Estimate(writing + 2.2 * stream, 1.2 * writing + stream + 30.0 * (1 + tests_factor))
 
 
 def summing(update: Update) -> Estimate:
-    return Estimate(pass_time(update), in_place(update) + 200, portable=_is_sparse([update]))
+    return Estimate(pass_time(update), in_place(update) + 200)
 
 
 def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
@@ -153,7 +153,3 @@ def is_widened(update: Update) -> bool:
 def bits(update: Update) -> Estimate:
     size = size_of(update.operand)
     return Estimate(0.3 * size + in_place(update), 0.15 * size + in_place(update) + 100)
-
-
-def _is_sparse(updates: Sequence[Update]) -> bool:
-    return 8 * sum(size_of(update.values) for update in updates) <= size_of(updates[0].operand)

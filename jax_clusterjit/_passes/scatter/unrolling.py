@@ -1,0 +1,118 @@
+"""A ``scan`` takes several steps in each trip of its loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from jax_clusterjit import _compat
+from jax_clusterjit._compat import Atom
+from jax_clusterjit._ir import Context, Replacement
+from jax_clusterjit._ir.bodies import bodies
+from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._ir.retracing import split
+from jax_clusterjit._passes.scatter import cost, dataflow
+from jax_clusterjit._passes.scatter.fence import fence_p
+from jax_clusterjit._passes.scatter.judge import Judge
+from jax_clusterjit._passes.scatter.update import Update, size_of
+
+
+def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    """One step cannot overwrite the carry that it reads shifted, so XLA copies the result back."""
+    if not (inside := _rolled_body(eqn, context)):
+        return None
+    carries = _carries(eqn)
+    # A scheme that hands one carry on to another, such as leapfrog, needs a third buffer.
+    olds = {id(old) for old, _ in carries}
+    steps = 3 if any(new is not old and id(new) in olds for old, new in carries) else 2
+    stencils = {old: stencil for old, new in carries if (stencil := _fused_stencil(old, new, inside, judge))}
+    if eqn.params["length"] < 2 * steps or not stencils:
+        return None
+    if not judge.would_accept(list(stencils), cost.loops.double_buffering(stencils, inside.jaxpr), inside):
+        return None
+    judge.record("double_buffer", next(iter(stencils.values())))
+    arrays = [n for n, (old, _) in enumerate(carries) if is_plain_array(old.aval) and size_of(old) > 1]
+    return _unrolled(eqn, steps, [[number] for number in arrays])
+
+
+def unroll_loop(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    """The host starts each trip of a loop on a GPU, which takes longer than a few small kernels."""
+    if not (inside := _rolled_body(eqn, context)) or (steps := cost.gpu.unrolled_steps(eqn)) < 2:
+        return None
+    carries = _carries(eqn)
+    stencils = [old for old, new in carries if _fused_stencil(old, new, inside, judge)]
+    if not judge.would_accept(eqn.invars, cost.gpu.unrolling(eqn, steps, stencils), inside):
+        return None
+    judge.record("unroll_loop", eqn)
+    return _unrolled(eqn, steps, cost.gpu.held_carries(carries, inside))
+
+
+def _rolled_body(eqn: JaxprEqn, context: Context) -> Context | None:
+    if eqn.primitive.name != "scan" or eqn.params["unroll"] != 1 or eqn.effects:
+        return None
+    body = bodies(eqn)[0]
+    return (
+        Context(body.jaxpr, context, eqn, body.invariants) if isinstance(eqn.params["length"], int) else None
+    )
+
+
+def _carries(scan: JaxprEqn) -> list[tuple[Atom, Atom]]:
+    """Each carried value, before and after a step."""
+    body, (consts, carried) = bodies(scan)[0].jaxpr.jaxpr, _compat.scan_arity(scan)
+    return list(zip(body.invars[consts : consts + carried], body.outvars, strict=False))
+
+
+def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Replacement:
+    """``scan`` with that many steps to a trip, and a fence after each step for each group of carries."""
+    body, length, arity = bodies(scan)[0].jaxpr, scan.params["length"], _compat.scan_arity(scan)
+    trips, rest = divmod(length, steps)
+
+    def step(*inputs: Any) -> list[Any]:
+        results = dict(enumerate(jaxpr_as_fun(body)(*inputs)))
+        for group in filter(None, held):
+            results.update(zip(group, fence_p.bind(*(results[number] for number in group)), strict=True))
+        return list(results.values())
+
+    def loop(*operands: Any) -> list[Any]:
+        params = {**scan.params, "jaxpr": _compat.trace_to_jaxpr(step, body.in_avals), "unroll": steps}
+        consts, carry, sequences = split(operands, *arity)
+        if not rest or not (sequences or scan.outvars[len(carry) :]):
+            return scan.primitive.bind(*operands, **params)
+
+        # JAX would copy every sequence to set apart the steps that are left over.
+        def run(carry: list[Any], stacks: list[Any], done: Any, count: int, unroll: int) -> tuple[Any, Any]:
+            start = length - done - count if params["reverse"] else done
+            rows = [
+                lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False) for x in sequences
+            ]
+            results = scan.primitive.bind(
+                *consts, *carry, *rows, **params | {"length": count, "unroll": unroll}
+            )
+            carry, rows = split(results, len(carry))
+            stacks = stacks or [jnp.broadcast_to(row[0], (length, *row.shape[1:])) for row in rows]
+            return carry, [
+                lax.dynamic_update_slice_in_dim(stack, row, start, 0, allow_negative_indices=False)
+                for stack, row in zip(stacks, rows, strict=True)
+            ]
+
+        state = run(carry, [], 0, rest, 1)
+        carry, stacks = lax.fori_loop(0, trips, lambda n, s: run(*s, rest + n * steps, steps, steps), state)
+        return [*carry, *stacks]
+
+    return Replacement(loop, scan.invars)
+
+
+def _fused_stencil(old: Atom, new: Atom, context: Context, judge: Judge) -> JaxprEqn | None:
+    """The write that fills the buffer of ``new`` in one fused loop, from shifted reads of ``old``."""
+    update = None
+    while (eqn := context.producer(new)) and (Update.of(eqn) or eqn.primitive.name == "fence"):
+        update, new = Update.of(eqn), eqn.invars[0]
+    if update and update.count == 1 and dataflow.uniform_value(new, context) is not None:
+        eqn, new = update.eqn, update.values  # XLA turns this one into a pad itself.
+    elif not (eqn and judge.has_rewritten(eqn)):
+        return None
+    reads = dataflow.expression(new, old, context).self_reads
+    is_shifted = sum(read.primitive.name not in dataflow.ELEMENTWISE for read in reads) > 1
+    return eqn if is_shifted and is_plain_array(old.aval) else None
