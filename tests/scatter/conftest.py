@@ -10,6 +10,13 @@ def verify_each_pass():
         yield
 
 
+@pytest.fixture(autouse=True)
+def default_device():
+    """These rules are the CPU's, and only there is it certain which of two values for one element wins."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 @pytest.fixture
 def every_legal_rewrite(monkeypatch):
     """Sets the cost model aside, so that small arrays reach the rules."""

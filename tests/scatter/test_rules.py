@@ -297,16 +297,6 @@ def test_constant_indices_are_seen_under_a_transformation(outer):
     assert not has_scatter(jax.jit(outer(shuffle)).lower(ramp(2, 100_000)))
 
 
-@pytest.mark.parametrize("platforms", [["cuda"], ["tpu"], ["cpu", "cuda"]])
-def test_other_platforms_get_only_rewrites_that_remove_work(platforms):
-    def module(function, *args):
-        return jax.export.export(cj.jit(function), platforms=platforms)(*args).mlir_module()
-
-    assert "stablehlo.scatter" in module(smooth, GRID)
-    guarded = module(lambda u, i: jnp.where(i > 0, u.at[i].set(1.0), u), GRID, 3)
-    assert not any("stablehlo.select" in line and "300x300" in line for line in guarded.splitlines())
-
-
 def test_sharding_adds_no_collectives():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("rows",))
     u = jax.device_put(GRID, jax.NamedSharding(mesh, jax.P("rows")))

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.context import is_plain_array
-from jax_clusterjit._passes.scatter import cost, dataflow
+from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.fence import fence, fence_p
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import Update, has_static_shape, shape_of, size_of

@@ -12,7 +12,7 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._ir.retracing import select_lanes
-from jax_clusterjit._passes.scatter import cost, dataflow
+from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import Update, shape_of
 

@@ -46,7 +46,8 @@ def unroll_loop(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
     if not judge.would_accept(eqn.invars, cost.gpu.unrolling(eqn, steps, stencils), inside):
         return None
     judge.record("unroll_loop", eqn)
-    return _unrolled(eqn, steps, cost.gpu.held_carries(carries, inside))
+    held = [n for n, (_, new) in enumerate(carries) if cost.gpu.is_held_between_steps(new, inside)]
+    return _unrolled(eqn, steps, [held])
 
 
 def _rolled_body(eqn: JaxprEqn, context: Context) -> Context | None:
@@ -82,7 +83,8 @@ def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Repl
             return scan.primitive.bind(*operands, **params)
 
         # JAX would copy every sequence to set apart the steps that are left over.
-        def run(carry: list[Any], stacks: list[Any], done: Any, count: int, unroll: int) -> tuple[Any, Any]:
+        def run(state: Any, done: Any, count: int, unroll: int) -> Any:
+            carry, stacks = state
             start = length - done - count if params["reverse"] else done
             rows = [
                 lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False) for x in sequences
@@ -97,8 +99,8 @@ def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Repl
                 for stack, row in zip(stacks, rows, strict=True)
             ]
 
-        state = run(carry, [], 0, rest, 1)
-        carry, stacks = lax.fori_loop(0, trips, lambda n, s: run(*s, rest + n * steps, steps, steps), state)
+        state = run((carry, []), 0, rest, 1)
+        carry, stacks = lax.fori_loop(0, trips, lambda n, s: run(s, rest + n * steps, steps, steps), state)
         return [*carry, *stacks]
 
     return Replacement(loop, scan.invars)

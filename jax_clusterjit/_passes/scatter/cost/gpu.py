@@ -7,12 +7,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import CALLS, bodies
+from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._passes.scatter import dataflow, regions
 from jax_clusterjit._passes.scatter.cost.machine import Estimate, byte_count, run_bytes
 from jax_clusterjit._passes.scatter.regions import Write
@@ -26,6 +28,7 @@ _TRIP = 8000.0  # To start a trip of a loop from the host.
 _ROUND_TRIP = 60_000.0  # Of a loop that asks the device whether to start at all.
 _SECTOR = 32  # The fewest bytes that the device moves.
 _SPARE_BYTES = 1 << 20
+_HELD_BYTES = 1 << 17
 
 _MAX_SELECTS = 32
 _GRAPH_KERNELS = 5  # XLA makes no graph of fewer, and the host then takes longer to launch them.
@@ -121,25 +124,10 @@ def unrolling(scan: JaxprEqn, steps: int, stencils: Sequence[Atom]) -> Estimate:
     return Estimate(step + shared + copies, step + shared / steps, extra_bytes=extra)
 
 
-def held_carries(carries, inside):
-    if POLICY == "none":
-        return []
-    if POLICY == "all":
-        return [range(len(carries))]
-
-    def is_held(old, new):
-        dtype = old.aval.dtype
-        return (
-            _bytes(old) >= 1 << 17
-            or Update.of(inside.producer(new))
-            or not hasattr(dtype, "kind")
-            or dtype == "uint32"
-        )
-
-    return [[n for n, (old, new) in enumerate(carries) if is_held(old, new)]]
-
-
-POLICY = "big"
+def is_held_between_steps(carry: Any, body: Context) -> bool:
+    """Fused across steps, a large array or a key is computed many times, and an updated one is copied."""
+    is_key = carry.aval.dtype == np.uint32 or not is_plain_array(carry.aval)
+    return is_key or _bytes(carry) >= _HELD_BYTES or Update.of(body.producer(carry)) is not None
 
 
 class _Work(NamedTuple):
