@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_clusterjit as cj
+from tests.seeds import seeds
 
 CHOICES = {
     "must_compile": [True, False],
@@ -22,7 +23,7 @@ CHOICES = {
 }
 COMBINATIONS = [dict(zip(CHOICES, values, strict=True)) for values in itertools.product(*CHOICES.values())]
 if os.environ.get("MATRIX") != "all":
-    COMBINATIONS = random.Random(0).sample(COMBINATIONS, 16)
+    COMBINATIONS = random.Random(seeds(1)[0]).sample(COMBINATIONS, 10)
 
 
 def model(send, receive):

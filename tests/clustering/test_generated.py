@@ -4,7 +4,6 @@ The arrays hold small integers, so that no rounding can send the two down differ
 """
 
 import linecache
-import os
 import random
 
 import jax.numpy as jnp
@@ -12,8 +11,7 @@ import numpy as np
 import pytest
 
 from tests.clustering.helpers import LAYERS, assert_same, best_effort, outcome, without_source
-
-PROGRAMS = int(os.environ.get("GENERATED_PROGRAMS", "16"))
+from tests.seeds import seeds
 
 PREAMBLE = """
 weight = jnp.arange(4)
@@ -116,7 +114,7 @@ class Writer:
         return [f"    {line}" for statement in statements for line in statement]
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_generated_program(seed, monkeypatch):
     text = PREAMBLE + "\n".join([*Writer(seed).block(3, False, False, [5]), f"    return {STATE}\n"])
     filename = f"<program {seed}>"

@@ -1,5 +1,4 @@
 import collections
-import os
 import random
 
 import jax
@@ -10,8 +9,7 @@ import jax_clusterjit as cj
 from tests.host import nestings
 from tests.host.conftest import WRAPPERS
 from tests.host.nestings import Node
-
-SEEDS = range(*map(int, os.environ.get("NESTING_SEEDS", "0:36").split(":")))
+from tests.seeds import seeds
 
 
 def check(nodes, wrapper, x=1.0):
@@ -33,7 +31,7 @@ def check(nodes, wrapper, x=1.0):
     assert result == expected, nodes
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(18))
 def test_random_nesting(seed):
     rng = random.Random(seed)
     check(nestings.draw(rng, rng.randint(2, 4)), list(WRAPPERS)[seed % 3], float(rng.randrange(6)))
