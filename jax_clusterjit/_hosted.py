@@ -47,7 +47,7 @@ class HostedRunner:
         programs, mesh = self._programs.setdefault(call.jaxpr, {}), call.mesh
         if mesh not in programs:
             with contextlib.suppress(UnknownControlFlow):
-                buffered = buffer_transfers(call.jaxpr)
+                buffered = buffer_transfers(call.jaxpr, call.platform)
                 programs[mesh] = (
                     _CallsBack(call, buffered, run_on_xla)
                     if buffered.has_callbacks
@@ -90,7 +90,7 @@ class _SendsOnly:
             mailbox.wait_for_room(self._log.sites[0], interrupts.check)
         else:
             await_earlier_calls()
-            deliver(self._log, np.asarray(rows), run.Run(key), 0)
+            deliver(self._log, _compat.to_host(rows), run.Run(key), 0)
         return self._out_tree.unflatten(outputs)
 
 
@@ -112,7 +112,7 @@ class _CallsBack:
             rows.block_until_ready()
             if this.fault is None:
                 if self._log.sites and jax.process_count() == 1:
-                    deliver(self._log, np.asarray(rows), this, 0)
+                    deliver(self._log, _compat.to_host(rows), this, 0)
                 interrupts.check()
                 return call.traced.out_tree.unflatten(outputs), None, False
         except BaseException as error:

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.backend import backends
 
 from jax_clusterjit._compat.private import (
     _jax,
     array_methods,
+    config,
     core,
     dispatch,
     dtypes,
@@ -56,6 +58,23 @@ def token() -> Any:
 
 def default_device() -> Any:
     return pxla.get_default_device()
+
+
+def platform_of(device: Any) -> str:
+    """The name that a lowering sees: ``"cuda"``, where the device itself says ``"gpu"``."""
+    return next((name for name, client in backends().items() if client is device.client), device.platform)
+
+
+def cpu_devices() -> list[Any]:
+    """Those of this process. There are none if ``jax_platforms`` leaves the CPU out."""
+    return cpu.local_devices() if (cpu := backends().get("cpu")) else []
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """As explicit a transfer as ``jax.device_get``, which a transfer guard allows, and quicker."""
+    if config.transfer_guard_device_to_host.value in (None, "allow"):
+        return np.asarray(array)
+    return jax.device_get(array)
 
 
 def to_device(value: np.ndarray, aval: Any, sharding: Any, committed: bool) -> jax.Array:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 from jax.extend.core import ClosedJaxpr
 
+from jax_clusterjit._compat.arrays import default_device, platform_of
 from jax_clusterjit._compat.private import (
     JAX_VERSION,
     dispatch_registry,
@@ -46,6 +48,24 @@ class Call(NamedTuple):
     def mesh(self) -> Any:
         """That of ``jax.set_mesh``, which may be empty."""
         return self.traced.params["ctx_mesh"]
+
+    @property
+    def shardings(self) -> list[Any]:
+        """Those that its options ask for, and those to which its operands are committed."""
+        params = self.traced.params
+        arrays = [x for x in self.operands if not isinstance(x, jax.core.Tracer)]
+        given = [getattr(x, "sharding", None) for x in arrays if getattr(x, "committed", True)]
+        shardings = (*given, *params["in_shardings"], *params["out_shardings"])
+        return [sharding for sharding in shardings if isinstance(sharding, jax.sharding.Sharding)]
+
+    @property
+    def platform(self) -> str:
+        """That of the devices on which it would run."""
+        meshes = [getattr(sharding, "mesh", None) for sharding in self.shardings]
+        pairs = zip(self.shardings, meshes, strict=True)
+        placed = [s.device_set for s, mesh in pairs if not isinstance(mesh, jax.sharding.AbstractMesh)]
+        devices = placed[0] if placed else () if self.mesh.empty else self.mesh.devices.flat
+        return platform_of(next(iter(devices), default_device()))
 
     def with_jaxpr(self, jaxpr: ClosedJaxpr) -> Call:
         """The same call of another jaxpr of the same type."""

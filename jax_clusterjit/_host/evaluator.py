@@ -36,8 +36,12 @@ class Evaluator(Generic[State]):
         """Whether the state passes through ``eqn``."""
         return EFFECT in eqn.effects
 
+    def stride(self, scan: JaxprEqn) -> int:
+        """How many steps `after_step` waits for. It must divide the length."""
+        return 1
+
     def after_step(self, loop: JaxprEqn, state: State) -> State:
-        """Runs at the end of each step of a loop."""
+        """Runs at the end of each step of a loop, or of each `stride`."""
         return state
 
     def run(self, closed: ClosedJaxpr, state: State, args: Values) -> tuple[State, Values]:
@@ -87,11 +91,24 @@ class Evaluator(Generic[State]):
         def step(carried: Any, xs: Values) -> Any:
             state, results = self.run(eqn.params["jaxpr"], carried[0], [*consts, *carried[1], *xs])
             carry, ys = split(results, num_carry)
+            return (state, carry), ys
+
+        length, reverse, unroll = (eqn.params[name] for name in ("length", "reverse", "unroll"))
+        stride = self.stride(eqn)
+
+        def steps(carried: Any, xs: Values) -> Any:
+            if stride == 1:
+                (state, carry), ys = step(carried, xs)
+            else:
+                (state, carry), ys = lax.scan(step, carried, xs, stride, reverse, unroll)
             return (self.after_step(eqn, state), carry), ys
 
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        (state, carry), ys = lax.scan(step, (state, init), xs, **options)
-        return state, [*carry, *ys]
+        if stride == 1:
+            (state, carry), ys = lax.scan(steps, (state, init), xs, length, reverse, unroll)
+            return state, [*carry, *ys]
+        xs = [x.reshape(length // stride, stride, *x.shape[1:]) for x in xs]
+        (state, carry), ys = lax.scan(steps, (state, init), xs, length // stride, reverse)
+        return state, [*carry, *(y.reshape(length, *y.shape[2:]) for y in ys)]
 
     def while_loop(self, eqn: JaxprEqn, state: State, args: Values) -> tuple[State, Values]:
         """The predicate is carried, so that the transfers in the condition happen once for each test."""

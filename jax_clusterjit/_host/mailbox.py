@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_clusterjit import _compat
 from jax_clusterjit._host import interrupts
 from jax_clusterjit._host.records import Batch
 
@@ -53,8 +54,7 @@ class Mailbox:
     @functools.cached_property
     def _device_timeout(self) -> float:
         """A timeout that would fall together with XLA's comes a little before it."""
-        is_at_risk = jax.default_backend() == "cpu" and jax.local_device_count() > 1
-        if is_at_risk and self.timeout <= _COLLECTIVE_SECONDS:
+        if len(_compat.cpu_devices()) > 1 and self.timeout <= _COLLECTIVE_SECONDS:
             return min(self.timeout, 0.95 * _COLLECTIVE_SECONDS)
         return self.timeout
 
@@ -252,7 +252,7 @@ class Mailbox:
             while packed and packed[0][1] == unpack and _is_ready(packed[0][0]):
                 rows, _, ordinal = packed.popleft()
                 with contextlib.suppress(jax.errors.JaxRuntimeError):  # A call that failed sent nothing.
-                    rows = np.asarray(rows)
+                    rows = rows if type(rows) is np.ndarray else _compat.to_host(rows)
                     by_device[ordinal].append(rows)
             for ordinal, group in by_device.items():
                 for _, channel, batch in unpack(np.concatenate(group), ordinal):

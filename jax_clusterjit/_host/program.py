@@ -22,6 +22,7 @@ class Program:
     def __init__(self, ctx: Any) -> None:
         self.keys = KeyUses()
         self.device_count = _compat.device_count(ctx)
+        self._platform = _compat.lowering_platforms(ctx)[0]
         self._module = ctx.module_context.module if self.device_count > 1 else None
         self._lock = threading.Lock()
 
@@ -51,7 +52,7 @@ class Program:
             if run.gathering is None:
                 must_agree = self._module is not None and _may_have_collectives(self._module)
                 run.gathering = faults.Gathering(
-                    min(self.device_count, jax.local_device_count()) if must_agree else 1
+                    min(self.device_count, jax.local_device_count(self._platform)) if must_agree else 1
                 )
         return run.gathering.may_raise(callback)
 

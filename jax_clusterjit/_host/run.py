@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_clusterjit import _compat
 from jax_clusterjit._host import directory, interrupts, records
 from jax_clusterjit._host.faults import Gathering
 from jax_clusterjit._host.layout import Layout
@@ -107,7 +108,7 @@ class Run:
 @functools.cache
 def spare_device() -> Any:
     """Where a user's function should use JAX while an accelerator waits for it, or ``None`` on CPU."""
-    return None if jax.default_backend() == "cpu" else jax.local_devices(backend="cpu")[0]
+    return None if jax.default_backend() == "cpu" else next(iter(_compat.cpu_devices()), None)
 
 
 running: dict[int, Run] = {}

@@ -5,13 +5,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.core
 from jax.extend.core import ClosedJaxpr
 
 from jax_clusterjit._clustering import Cluster
 from jax_clusterjit._clustering.deferral.tape import primitive_names
-from jax_clusterjit._compat import Call
+from jax_clusterjit._compat import Call, default_device, platform_of
 from jax_clusterjit._ir import source_line
 from jax_clusterjit._passes import pipeline, scatter
 from jax_clusterjit._passes.target import Target
@@ -123,16 +121,12 @@ def _whole(jaxpr: ClosedJaxpr) -> Cluster:
 
 
 def _undonated(jaxpr: ClosedJaxpr) -> Target:
-    return Target((jax.default_backend(),), read_only=frozenset(range(len(jaxpr.in_avals))))
+    return Target((platform_of(default_device()),), read_only=frozenset(range(len(jaxpr.in_avals))))
 
 
 def _target(call: Call) -> Target:
     """Where the call would run, as its lowering would find."""
-    params = call.traced.params
-    given = [getattr(x, "sharding", None) for x in call.operands if not isinstance(x, jax.core.Tracer)]
-    shardings = [*given, *params["in_shardings"], *params["out_shardings"]]
-    placed = [s for s in shardings if isinstance(s, jax.sharding.Sharding)]
-    read_only = frozenset(number for number, donated in enumerate(params["donated_invars"]) if not donated)
-    partitioned = any(sharding.num_devices > 1 for sharding in placed) or params["ctx_mesh"].size > 1
-    platform = call.jitted._jit_info.backend or jax.default_backend()
-    return Target((platform,), partitioned, read_only)
+    donated = call.traced.params["donated_invars"]
+    read_only = frozenset(number for number, is_donated in enumerate(donated) if not is_donated)
+    partitioned = any(sharding.num_devices > 1 for sharding in call.shardings) or call.mesh.size > 1
+    return Target((call.platform,), partitioned, read_only)

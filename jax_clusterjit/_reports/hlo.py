@@ -64,7 +64,8 @@ def _trace(run: Callable[[], Any], times: int) -> dict[tuple[str, int], dict[str
 
 
 def _module_text(name: str, program_id: int) -> str:
-    for executable in jax.extend.backend.get_backend().live_executables():
+    backends = jax.extend.backend.backends().values()
+    for executable in (executable for backend in backends for executable in backend.live_executables()):
         for module in executable.hlo_modules():
             if module.name == name and _module_id(module.as_serialized_hlo_module_proto()) == program_id:
                 return module.to_string()

@@ -181,7 +181,12 @@ def _on_interpreter(program: Program) -> tuple[int, list[Row]]:
 
 def _on_xla(subject: Subject, program: Program) -> tuple[int, list[Row]]:
     # An executable from the cache could carry the lines of another function with the same program.
-    options = dataclasses.replace(subject.function._options, session_id=f"profile {id(subject)}")
+    options = subject.function._options
+    # The kernels of a CUDA graph have no names of their own.
+    ungrouped = {**(options.jit.get("compiler_options") or {}), "xla_gpu_enable_command_buffer": ""}
+    options = dataclasses.replace(
+        options, session_id=f"profile {id(subject)}", jit={**options.jit, "compiler_options": ungrouped}
+    )
     private = subject._replace(function=Jitted(subject.function._fun, options))
     try:
         runs = _warm_up(private.run, program)

@@ -49,7 +49,7 @@ ONE_AXIS = {
     "logic": lambda x: ((x != 0).all(0), (x == 0).any(), jnp.bitwise_and.reduce(~(x > 2).astype(jnp.uint8))),
     "integers": lambda x: ((-1 - (x > 0)).max(0), (x > 0).astype(jnp.uint8).argmin(0), (x > 0).sum()),
     "complex": lambda x: ((1j * jnp.nan_to_num(x, posinf=1, neginf=1)).sum(0), jnp.fft.rfft(x.clip(-2, 2))),
-    "half": lambda x: (x.astype(jnp.bfloat16).max(0), x.astype(jnp.bfloat16) / x.shape[0]),
+    "half": lambda x: (x.astype(jnp.bfloat16).max(0), x.astype(jnp.bfloat16) * x.shape[0]),
     "size": lambda x: (x.shape[0], x.size / 2, x * (x.shape[0] // 2), jnp.arange(x.shape[0]), 1 / x.shape[0]),
     "softmax": lambda x: (jax.nn.softmax(x, 0), jax.nn.log_softmax(x, 0), jax.nn.logsumexp(x)),
     "softmax parts": lambda x: (
@@ -64,7 +64,11 @@ ONE_AXIS = {
     "backwards": lambda x: [f(x, reverse=True) for f in (lax.cumsum, lax.cummin, lax.cumlogsumexp)],
     "sort": lambda x: (jnp.sort(x, 0), ranks(x), jnp.argsort(x, 0, descending=True), jnp.sort(x > 0, 0)),
     "sort keys": lambda x: (jnp.lexsort((x[:, 0], x[:, 1] > 0)), jnp.sort(x, 1), jnp.median(x, 0)),
-    "top_k": lambda x: (lax.top_k(x.T, 7), lax.top_k(-abs(x[:, 0]), x.shape[0]), lax.top_k((x.T > 0) - 2, 2)),
+    "top_k": lambda x: (
+        lax.top_k(x.T, 7),
+        lax.top_k(jnp.where(x > 0, -x, x)[:, 0], x.shape[0]),
+        lax.top_k((x.T > 0) - 2, 2),
+    ),
     "slices": lambda x: (x[-1], x[1:], x[:-2], x[::2], x[-3:], x[2:5], x[x.shape[0] // 2 :], x[1::3, 1]),
     "reverse": lambda x: (x[::-1], x[::-2], jnp.roll(x, 2, 0), jnp.flip(x), jnp.diff(x, axis=0)),
     "dynamic slice": lambda x: (

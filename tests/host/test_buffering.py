@@ -52,6 +52,26 @@ def test_a_loop_sends_in_batches(host, flushes):
     assert host.drain("i") == list(range(10_000)) and len(flushes) < 1000
 
 
+@pytest.mark.parametrize(("length", "reverse", "unroll"), [(600, False, 1), (130, True, 4), (0, False, 1)])
+def test_short_steps_look_at_the_log_once_in_a_stride(host, flushes, length, reverse, unroll):
+    def program(log, xs):
+        def step(total, x):
+            log("total", total)
+            return total + x[0].sum(), (total * x[0], jax.random.fold_in(x[1], total))
+
+        total, (ys, keys) = lax.scan(step, 0, xs, reverse=reverse, unroll=unroll)
+        return total, ys, jax.random.key_data(keys)
+
+    xs = np.arange(2 * length).reshape(length, 2), jax.random.split(jax.random.key(0), length)
+    actual, expected = (
+        cj.jit(program, static_argnums=0)(log, xs) for log in (cj.send_to_host, lambda *_: None)
+    )
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    sums = xs[0].sum(1)[:: -1 if reverse else 1]
+    assert host.drain("total") == list(sums.cumsum() - sums)
+    assert not length or flushes[0] > 1
+
+
 @pytest.mark.parametrize("lanes", [1, 30, 3000])
 @pytest.mark.parametrize("size", [1, 1000])
 def test_the_log_is_capped_in_bytes(host, size, lanes):
@@ -91,8 +111,7 @@ SLOW_PARTS = {
 
 
 @pytest.mark.parametrize("part", SLOW_PARTS)
-def test_steps_that_suddenly_slow_down_report_one_by_one(host, flushes, part):
-
+def test_steps_that_suddenly_slow_down_report_one_by_one(host, flushes, on_cpu, part):
     def step(i, x):
         cj.send_to_host("i", i)
         return SLOW_PARTS[part](i >= 2000, x) % 1
@@ -100,6 +119,17 @@ def test_steps_that_suddenly_slow_down_report_one_by_one(host, flushes, part):
     cj.jit(lambda x: lax.fori_loop(0, 2010, step, x))(jnp.float32(0))
     assert host.drain("i") == list(range(2010))
     assert flushes[-9:] == [1] * 9 and len(flushes) < 200
+
+
+def test_a_stride_is_as_long_as_is_safe():
+    def stride(work, length=6400, platform="cpu", row=1):
+        scan = lambda x, xs: lax.scan(lambda x, _: (work(x), None), x, xs)  # noqa: E731
+        types = (jax.ShapeDtypeStruct(shape, "f") for shape in [(512, 512), (length, row)])
+        return pacing.stride(jax.make_jaxpr(scan)(*types).eqns[-1], platform, 1000)
+
+    assert (stride(lambda x: x), stride(lambda x: x, 999), stride(lambda x: x, 997)) == (64, 37, 1)
+    assert (stride(lambda x: x @ x), stride(lambda x: x @ x, platform="gpu")) == (1, 64)
+    assert stride(lambda x: spin(1, x)) == stride(lambda x: x, row=10_000) == 1
 
 
 def test_a_flush_allows_the_work_that_fits_the_interval():
@@ -130,7 +160,7 @@ def test_a_rare_record_does_not_wait_for_the_end_of_a_long_loop(host, is_inside)
 
 
 @pytest.mark.parametrize(("calls", "steps"), [(10, 100_000), (100_000, None)])
-def test_endurance(calls, steps):
+def test_endurance(on_cpu, calls, steps):
     """A million records and 100,000 calls, of which the last tenth must not add to the memory."""
     program = cj.jit(branching if steps is None else lambda i: count(i, steps))
     expected, i = itertools.count(), jnp.int32(0)

@@ -273,5 +273,5 @@ def test_a_shard_map_over_some_axes_only(jit, host):
 
 
 def test_pmap(host):
-    jax.pmap(lambda x: report("x", x))(jnp.arange(3))
+    jax.pmap(lambda x: report("x", x), backend="cpu")(np.arange(3))
     assert [host.drain("x", device_ordinal=device) for device in range(3)] == [[0], [1], [2]]

@@ -42,7 +42,8 @@ def test_cost_agrees_with_xla_where_there_is_no_loop():
         return x @ x + 1, lax.conv(images, images[:, :, :3, :3], (1, 1), "VALID")
 
     args = X, np.ones((2, 3, 9, 9), np.float32)
-    assert cj.explain(fun, *args).cost.flops == jax.jit(fun).lower(*args).cost_analysis()["flops"]
+    lowered = jax.jit(fun).lower(*jax.device_put(args, jax.devices("cpu")[0]))
+    assert cj.explain(fun, *args).cost.flops == lowered.cost_analysis()["flops"]
     assert cj.explain(jnp.add, X, X).cost.bytes == 3 * X.nbytes
 
 

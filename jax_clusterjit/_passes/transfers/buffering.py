@@ -42,9 +42,9 @@ class Buffered(NamedTuple):
     has_callbacks: bool
 
 
-def buffer_transfers(jaxpr: ClosedJaxpr) -> Buffered:
+def buffer_transfers(jaxpr: ClosedJaxpr, platform: str = "cpu") -> Buffered:
     def program(ticket: Any, *args: Any) -> list[Any]:
-        buffering = _Buffering(jaxpr, ticket, KeyUses())
+        buffering = _Buffering(jaxpr, platform, ticket, KeyUses())
         state, results = buffering.run(jaxpr, buffering.start(np.int32(0)), args)
         if jax.process_count() > 1:  # Every process would get the output, but only one sends.
             state = buffering.flush_if_dirty(state)
@@ -70,8 +70,9 @@ class _State(NamedTuple):
 
 
 class _Buffering(Evaluator[_State]):
-    def __init__(self, jaxpr: ClosedJaxpr, ticket: Any, keys: KeyUses) -> None:
-        self.survey = survey(jaxpr, is_per_device=bool(_compat.device_axes()))
+    def __init__(self, jaxpr: ClosedJaxpr, platform: str, ticket: Any, keys: KeyUses) -> None:
+        self.survey = survey(jaxpr, platform, is_per_device=bool(_compat.device_axes()))
+        self._platform = platform
         self._ticket = ticket
         self._keys = keys
         # Whether the log may hold rows at the point that tracing has reached.
@@ -96,9 +97,10 @@ class _Buffering(Evaluator[_State]):
     def equation(self, eqn: JaxprEqn, state: _State, args: Values) -> tuple[_State, Values]:
         outer, name = self._loop, eqn.primitive.name
         if id(eqn) in self.survey.loops:
-            self._loop = 1 + self.survey.loops.index(id(eqn))
-        elif not outer and _is_silent_loop(eqn):
+            self._loop = 1 + list(self.survey.loops).index(id(eqn))
+        elif not outer and self._may_be_dirty and _is_silent_loop(eqn):
             state = self.flush_if_dirty(state)
+            args = _after(state.counters[0], args)
         elif self.survey.loops and name in _CALLBACKS:
             state = self.flush_if_dirty(state, is_certain=outer > 0)
             args = _after(state.counters[0], args)
@@ -128,9 +130,12 @@ class _Buffering(Evaluator[_State]):
         used, *results = call_host(handler, self._ticket, words, operands, types, ordered=False)
         return _State(state.rows, jnp.concatenate([used, left])), results
 
+    def stride(self, scan: JaxprEqn) -> int:
+        return self.survey.loops.get(id(scan), 1)
+
     def after_step(self, loop: JaxprEqn, state: _State) -> _State:
         if id(loop) in self.survey.loops:
-            state = self._spend(state, pacing.STEP)
+            state = self._spend(state, pacing.STEP * self.stride(loop))
             is_due = (state.counters[self._loop] <= 0) | (state.counters[0] > self.survey.threshold)
             return self._flush_if(is_due, state)
         if self._loop and loop.primitive.name == "while":
@@ -142,7 +147,7 @@ class _Buffering(Evaluator[_State]):
 
         def body(shared: Any, args: Values) -> tuple[Any, Values]:
             ticket, zero = shared
-            inner = _Buffering(jaxpr, ticket, self._keys)
+            inner = _Buffering(jaxpr, self._platform, ticket, self._keys)
             state, results = inner.run(jaxpr, inner.start(zero), args)
             return _compat.assume_invariant(inner.flush_if_dirty(state).counters[0]), results
 
@@ -175,11 +180,14 @@ def _is_silent_loop(eqn: JaxprEqn) -> bool:
 
 
 def _after(count: Any, values: Values) -> Values:
-    """``values``, of which the smallest now waits for ``count``. Only data orders two callbacks."""
+    """``values``, of which one now waits for ``count``: only data orders two operations.
+
+    It is the smallest, but rather not a constant, from which XLA may know how often a loop runs.
+    """
     values, types = list(values), list(map(jax.typeof, values))
     arrays = [number for number, aval in enumerate(types) if is_plain_array(aval) and aval.size]
     if arrays:
-        number = min(arrays, key=lambda number: types[number].size)
+        number = min(arrays, key=lambda n: (not isinstance(values[n], _compat.Tracer), types[n].size))
         is_ready = _compat.assume_invariant(count >= 0)
         values[number] = jnp.where(is_ready, values[number], jnp.zeros_like(values[number]))
     return values

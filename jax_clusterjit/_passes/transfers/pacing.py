@@ -1,14 +1,19 @@
 """When a loop flushes its log. A device has no clock, so it counts work, and each flush says how much.
 
 A step counts as `STEP` units. What can make one step far longer than those before counts on top of
-that: each trip of an inner ``while``, and a large branch of a ``cond``.
+that: each trip of an inner ``while``, and a large branch of a ``cond``. A ``scan`` whose steps are
+sure to be short looks at that count only after each `stride` of steps.
 """
 
 import math
+from typing import NamedTuple
 
+import jax.core
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jax_clusterjit import _compat, _host
 from jax_clusterjit._ir.bodies import bodies
+from jax_clusterjit._numpy import bytes_of, flops_of, has_rule
 
 # A flush costs tens of microseconds. At these intervals that is lost in the noise, and the same
 # work may suddenly take ten times as long before a record is 0.2 s late.
@@ -20,6 +25,50 @@ MAX_WORK = MAX_STEPS * STEP
 
 _ELEMENTS_PER_UNIT = 1024
 _MAX_GROWTH = 16
+_MAX_STRIDE = 64
+
+
+class _Seconds(NamedTuple):
+    """Estimates on the slow side. An accelerator must ask the host which branch to take."""
+
+    per_equation: float
+    per_flop: float
+    per_byte: float
+    per_branch: float
+
+
+_ON_CPU = _Seconds(1e-6, 1e-10, 3e-10, 1e-6)
+_ON_ACCELERATOR = _Seconds(2e-6, 1e-12, 3e-12, 20e-6)
+
+
+def stride(loop: JaxprEqn, platform: str, most: int) -> int:
+    """How many steps may pass between two looks at the count. It divides the loop's length."""
+    if loop.primitive.name != "scan":
+        return 1
+    rates = _ON_CPU if platform == "cpu" else _ON_ACCELERATOR
+    body, (consts, carry) = loop.params["jaxpr"], _compat.scan_arity(loop)
+    # What is scanned over, or stacked, is copied once more.
+    rows = [*body.in_avals[consts + carry :], *body.out_avals[carry:]]
+    if not all(type(row) is jax.core.ShapedArray for row in rows):
+        return 1
+    if rates.per_byte * sum(row.size * row.dtype.itemsize for row in rows) > rates.per_branch:
+        return 1
+    most = min(most, _MAX_STRIDE, int(FLUSH_SECONDS / _seconds(body, rates)))
+    return next((steps for steps in range(most, 1, -1) if loop.params["length"] % steps == 0), 1)
+
+
+def _seconds(jaxpr: ClosedJaxpr, rates: _Seconds) -> float:
+    """At most about this. A transfer or a callback that waits empties the log first."""
+    total = rates.per_equation * (1 + len(jaxpr.eqns))
+    for eqn in jaxpr.eqns:
+        name, inner = eqn.primitive.name, bodies(eqn)
+        if name == "while" or not (inner or has_rule(eqn) or name in _host.TRANSFERS):
+            return math.inf
+        if inner:
+            total += max(1, eqn.params.get("length", 1)) * sum(_seconds(body.jaxpr, rates) for body in inner)
+        else:
+            total += rates.per_flop * flops_of(eqn) + rates.per_byte * bytes_of(eqn)
+    return total
 
 
 def next_allowance(allowance: int, left: int, seconds: float) -> int:
