@@ -360,6 +360,31 @@ def test_flax_step_on_a_numpy_batch_is_two_clusters():
     assert "dot_general" in found[0].primitives
 
 
+def test_a_train_state_that_counts_in_python_has_its_update_compiled():
+    from flax.training.train_state import TrainState
+
+    def step(state):
+        return state.apply_gradients(grads={"w": jnp.sin(state.params["w"])})
+
+    wrapper = best_effort(step)
+    state = expected = TrainState.create(apply_fn=None, params={"w": X}, tx=optax.sgd(0.1, momentum=0.9))
+    for _ in range(40):
+        state, expected = wrapper(state), step(expected)
+    assert_same(state, expected)
+    assert len(wrapper.compiled) <= 2 and any("mul" in each.primitives for each in clusters(step, state))
+
+
+def test_a_package_built_on_jax_is_read_in_modules_that_do_not_import_it(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages" / "sampler").mkdir(parents=True)
+    (folder / "kernels.py").write_text("import jax\ndef kernel(x): return jax.numpy.sin(x) * 2 + x - 1")
+    (folder / "api.py").write_text("from .kernels import kernel\ndef step(x): return kernel(x)")
+    monkeypatch.syspath_prepend(folder.parent)
+    from sampler.api import step
+
+    (cluster,) = clusters(lambda x: float(step(x).sum()), X)
+    assert "sin" in cluster.primitives
+
+
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="flax.nnx is tested on the oldest JAX")
 def test_nnx_module_is_updated_in_place():
     from flax import nnx

@@ -101,7 +101,19 @@ def is_worth_reading(function: types.FunctionType) -> bool:
         return False
     if not any(folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages")):
         return True
-    return any(value is jax or value is jnp for value in list(function.__globals__.values()))
+    return _names_jax(function.__globals__) or _is_built_on_jax(home(function).partition(".")[0])
+
+
+def _names_jax(namespace: dict[str, Any]) -> bool:
+    return any(value is jax or value is jnp for value in list(namespace.values()))
+
+
+@functools.cache
+def _is_built_on_jax(package: str) -> bool:
+    """Whether a third of its modules import JAX. A package for which JAX is one option has far fewer."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+    uses = [_names_jax(vars(module)) for module in modules if type(module) is types.ModuleType]
+    return 3 * sum(uses) > len(uses)
 
 
 def is_inside_flax() -> bool:

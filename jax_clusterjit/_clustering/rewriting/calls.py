@@ -39,8 +39,9 @@ _CALLED_AS_THEY_ARE = frozenset(
 # They neither delete an array nor hand it to JAX.
 _HOST_LIBRARIES = frozenset({"numpy", "random", "scipy", "statistics"})
 
-# Their layers hold variables that cannot be copied, so they run line by line as the user's code does.
-_REWRITTEN = ("flax.nnx.nn", "flax.nnx.helpers")
+# They run line by line as the user's code does: NNX's layers hold variables that cannot be copied, and
+# a TrainState counts its steps in Python.
+_REWRITTEN = ("flax.nnx.nn", "flax.nnx.helpers", "flax.training.train_state")
 _SOLVERS = ("scipy.optimize", "scipy.integrate")
 # Their built-in functions need no real array, or look at their caller's frame.
 _BUILTIN_MODULES = frozenset({"builtins", "math", "sys", "_heapq", "_operator", "_warnings"})
