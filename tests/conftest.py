@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -16,6 +17,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Full collections need not visit the imported modules.
 
 
 @pytest.fixture

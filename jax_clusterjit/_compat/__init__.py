@@ -91,6 +91,7 @@ from jax_clusterjit._compat.kernels import (
     lower_as_one_kernel,
 )
 from jax_clusterjit._compat.lowering import (
+    declared_sharding,
     device_count,
     emit_callback,
     index_constant,

@@ -17,6 +17,7 @@ from jax_clusterjit._compat.private import (
     hlo,
     lapack,
     mlir,
+    sdy,
 )
 
 
@@ -94,13 +95,26 @@ def _is_main(op: Any) -> bool:
 
 def is_read_only(value: Any) -> bool:
     """Whether an MLIR value is an argument of the whole program that was not donated."""
-    if not isinstance(value, mlir.ir.BlockArgument):
-        return False
-    function: Any = value.owner.owner
-    if not _is_main(function):
-        return False
-    attributes = function.arg_attrs[value.arg_number] if "arg_attrs" in function.attributes else ()
-    return "tf.aliasing_output" not in attributes and "jax.buffer_donor" not in attributes
+    attributes = _argument_attributes(value)
+    return attributes is not None and not any(
+        n in attributes for n in ("tf.aliasing_output", "jax.buffer_donor")
+    )
+
+
+def declared_sharding(value: Any) -> tuple[tuple[str, ...], ...] | None:
+    """The mesh axes that each axis of an MLIR value is split over, if it is an argument that says so."""
+    if "sdy.sharding" not in (attributes := _argument_attributes(value) or {}):
+        return None
+    axes = map(
+        sdy.DimensionShardingAttr, sdy.TensorShardingAttr(attributes["sdy.sharding"]).dimension_shardings
+    )
+    return tuple(tuple(sdy.AxisRefAttr(name).name for name in axis.axes) for axis in axes)
+
+
+def _argument_attributes(value: Any) -> Any:
+    if not isinstance(value, mlir.ir.BlockArgument) or not _is_main(function := value.owner.owner):
+        return None
+    return function.arg_attrs[value.arg_number] if "arg_attrs" in function.attributes else {}
 
 
 def device_count(ctx: Any) -> int:

@@ -29,7 +29,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax, special
 from jax._src.lax.control_flow import loops
 from jax._src.lib import _jax, jax_jit, lapack
-from jax._src.lib.mlir.dialects import func, hlo
+from jax._src.lib.mlir.dialects import func, hlo, sdy
 from jax._src.numpy import array_methods, einsum
 from jax._src.random import core as random
 from jax._src.random import philox2x32, philox4x32, prng, threefry4x32

@@ -1,6 +1,10 @@
 """What is known only once a program is lowered."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
+
+Sharding = tuple[tuple[str, ...], ...]
+"""For each axis of an array, the axes of the mesh that it is split over."""
 
 
 class Target(NamedTuple):
@@ -15,6 +19,8 @@ class Target(NamedTuple):
     nested: bool = False
     # The program may be stored, and then compiled by another version of XLA or for more devices.
     exported: bool = False
+    # Those of the inputs that declare one.
+    shardings: Mapping[int, Sharding | None] = {}
 
     @property
     def is_cpu(self) -> bool:

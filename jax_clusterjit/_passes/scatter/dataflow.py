@@ -1,7 +1,7 @@
 """How values flow around an update, as far as that decides what XLA can fuse or do in place."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
@@ -173,8 +173,49 @@ def carry_number(atom: Atom, context: Context) -> int | None:
     if loop is None or number is None or loop.primitive.name not in LOOPS:
         return None
     number -= len(context.invariants)
-    carried = _compat.scan_arity(loop)[1] if loop.primitive.name == "scan" else len(loop.outvars)
-    return number if 0 <= number < carried else None
+    return number if 0 <= number < len(_first_carries(loop)) else None
+
+
+def inputs_behind(atom: Atom, context: Context) -> set[int | None]:
+    """The program's inputs that ``atom`` comes from, element by element. None stands for anything else."""
+    found: set[int | None] = set()
+    pending, seen = [(atom, context)], set()
+    while pending and None not in found:
+        atom, context = pending.pop()
+        if id(atom) in seen or size_of(strip(atom, RESHAPES, context)) == 1:
+            continue
+        seen.add(id(atom))
+        eqn, carry = context.producer(atom), carry_number(atom, context)
+        if eqn:
+            operands = [a for a in _aligned_operands(eqn, atom) if shape_of(a)]
+            if len(seen) > 4 * _HORIZON or {*map(shape_of, operands)} != {shape_of(atom)}:
+                found.add(None)
+            pending += [(operand, context) for operand in operands]
+        elif context.parent is None:
+            found.add(context.input_number(atom))
+        elif context.caller and carry is not None:
+            pending.append((_first_carries(context.caller)[carry], context.parent))
+        elif (outer := context.outer(atom)) is not None:
+            pending.append((outer, context.parent))
+        else:
+            found.add(None)
+    return found
+
+
+def _aligned_operands(eqn: JaxprEqn, result: Atom) -> Sequence[Atom]:
+    name = eqn.primitive.name
+    if name in LOOPS:
+        return [
+            first for first, last in zip(_first_carries(eqn), eqn.outvars, strict=False) if last is result
+        ]
+    return eqn.invars[:1] if name in UPDATES else eqn.invars if name in ELEMENTWISE else ()
+
+
+def _first_carries(loop: JaxprEqn) -> Sequence[Atom]:
+    if loop.primitive.name == "while":
+        return loop.invars[len(loop.invars) - len(loop.outvars) :]
+    consts, carried = _compat.scan_arity(loop)
+    return loop.invars[consts : consts + carried]
 
 
 def enclosing(context: Context | None) -> Iterator[JaxprEqn]:

@@ -159,7 +159,7 @@ def _spread(write: Write, values: Array, pad_masks: bool) -> tuple[Array | None,
     ):
         masks.append(_stretch(jnp.ones(values.shape, bool), write.box, shape))
     else:
-        masks += [_in_span(shape, axis, write.box[axis]) for axis in axes]
+        masks += [in_span(shape, axis, write.box[axis]) for axis in axes]
     return functools.reduce(jnp.logical_and, masks) if masks else None, _stretch(values, write.box, shape)
 
 
@@ -174,7 +174,7 @@ def _look_up(pool: Array, table: np.ndarray, axes: Sequence[int]) -> tuple[Array
     return (None if table.min() >= 0 else jnp.expand_dims(table >= 0, others)), values
 
 
-def _in_span(shape: Sequence[int], axis: int, span: range) -> Array:
+def in_span(shape: Sequence[int], axis: int, span: range) -> Array:
     index = lax.broadcasted_iota(jnp.int32, shape, axis)
     if len(span) == 1:
         return index == span[0]

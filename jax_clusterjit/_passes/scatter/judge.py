@@ -13,7 +13,7 @@ from jax_clusterjit._ir.driver import is_explicitly_sharded
 from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.log import Log, Rewrite, Skipped
 from jax_clusterjit._passes.scatter.update import UPDATES, Update, size_of
-from jax_clusterjit._passes.target import Target
+from jax_clusterjit._passes.target import Sharding, Target
 
 Plan = dict[Atom, Replacement]
 """Replacements for the equations of one jaxpr, by their first output."""
@@ -76,11 +76,23 @@ class Judge:
         in_call = context.caller.primitive.name in CALLS if context.caller else self._target.nested
         return self.on_cpu and dataflow.fuses_badly(result, context, outputs_may_fuse=in_call)
 
+    def sharding(self, atom: Atom, context: Context) -> Sharding | None:
+        """That of the inputs whose elements ``atom`` keeps in their places, if they all have one."""
+        inputs = dataflow.inputs_behind(atom, context)
+        shardings = {None if number is None else self._target.shardings.get(number) for number in inputs}
+        return shardings.pop() if len(shardings) == 1 else None
+
     def accepts(
-        self, rule: str, updates: Sequence[Update], estimate: cost.Estimate, context: Context
+        self,
+        rule: str,
+        updates: Sequence[Update],
+        estimate: cost.Estimate,
+        context: Context,
+        *,
+        keeps_shardings: bool = False,
     ) -> bool:
         """Whether to apply ``rule`` to ``updates``. Either way the answer is logged."""
-        objection = self._objection(updates[0].operands, estimate, context)
+        objection = self._objection(updates[0].operands, estimate, context, keeps_shardings)
         for update in updates:
             if objection:
                 self.decline(update.eqn, objection.format(rule=rule))
@@ -111,8 +123,16 @@ class Judge:
             if reason := self._verdicts[id(eqn.source_info)].objection:
                 self._log.skipped.append(Skipped(eqn.primitive.name, source_line(eqn), reason))
 
-    def _objection(self, operands: Sequence[Atom], estimate: cost.Estimate, context: Context) -> str | None:
-        if self._is_partitioned(context) or any(is_explicitly_sharded(atom.aval) for atom in operands):
+    def _objection(
+        self,
+        operands: Sequence[Atom],
+        estimate: cost.Estimate,
+        context: Context,
+        keeps_shardings: bool = False,
+    ) -> str | None:
+        if (self.is_partitioned(context) and not keeps_shardings) or any(
+            is_explicitly_sharded(atom.aval) for atom in operands
+        ):
             return "it may be split over devices, where a rewrite could add a collective"
         if not self.on_cpu:
             estimate = estimate._replace(after=estimate.after + cost.gpu.lost_graph(context))
@@ -124,7 +144,7 @@ class Judge:
             return "the program is too small for {rule} to matter"
         return None
 
-    def _is_partitioned(self, context: Context) -> bool:
+    def is_partitioned(self, context: Context) -> bool:
         for eqn in dataflow.enclosing(context):
             if eqn.primitive.name == "shard_map":
                 mesh = eqn.params["mesh"]

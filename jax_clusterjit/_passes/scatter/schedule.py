@@ -15,6 +15,7 @@ from jax_clusterjit._passes.scatter import (
     chains,
     dynamic,
     expansion,
+    halos,
     in_place,
     kernels,
     masking,
@@ -75,7 +76,11 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         on_equations(accumulation.sum_the_values),
         on_equations(accumulation.accumulate_in_place),
     ]
-    fusing = [on_jaxprs(chains.plan_chains), on_updates(dynamic.compare_with_iota)]
+    fusing = [
+        on_updates(halos.shift_and_select),
+        on_jaxprs(chains.plan_chains),
+        on_updates(dynamic.compare_with_iota),
+    ]
     reordering = [
         Pass("postpone_updates", lambda eqn, context: None, ordering.postpone_updates),
         on_jaxprs(ordering.plan_reads_first),

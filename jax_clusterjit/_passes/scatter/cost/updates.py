@@ -132,6 +132,14 @@ def opaque_indices(update: Update) -> Estimate:
     return Estimate(in_place(update) + 0.3 * tested, in_place(update) + 500)
 
 
+def shifting(update: Update, is_gathered: bool, context: Context) -> Estimate:
+    """Each device gathers the whole operand, or else copies out each shifted read of it."""
+    reads = dataflow.expression(update.values, update.operand, context).self_reads
+    copies = len({regions.box_read(eqn) for eqn in reads} - {None}) - 1
+    before = in_place(update) + pass_time(update) * (4 * is_gathered + 1.2 * max(0, copies))
+    return Estimate(before + WAKE_THREADS * is_gathered, 1.5 * pass_time(update) + WAKE_THREADS)
+
+
 def shared_pad(array: Atom, paddings: Collection[Padding], widest: Padding) -> Estimate:
     """A pass for each pad, against one and a few more loads in the loop that sums them."""
 

@@ -1,0 +1,94 @@
+"""Stencils on arrays that are split over devices. Set SCATTER_SEEDS to run more of them."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_clusterjit as cj
+from tests.scale import collectives, relax
+from tests.scatter.generate import pick
+from tests.scatter.support import assert_same, awkward, ramp
+
+MESH = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("a", "b"))
+SPECS = [jax.P(("a", "b")), jax.P(None, "b"), jax.P("a", "b"), jax.P("a"), jax.P()]
+
+
+def split(array, spec):
+    return jax.device_put(array, jax.NamedSharding(MESH, spec))
+
+
+def fired(function, *args):
+    """The rules that fire, after checking results, shardings and collectives."""
+    ours, theirs = cj.jit(function), jax.jit(function)
+    results, shardings = ours(*args), theirs.lower(*args).compile().output_shardings
+    # On one device, since the XLA of JAX 0.10 splits some updates wrongly.
+    assert_same(results, theirs(*map(np.asarray, args)), signed_zeros=False)
+    for result, sharding in zip(jax.tree.leaves(results), jax.tree.leaves(shardings), strict=True):
+        assert result.sharding.is_equivalent_to(sharding, result.ndim)
+    assert collectives(ours, *args).total() <= collectives(theirs, *args).total()
+    return [rewrite.rule for rewrite in cj.explain(ours, *args).rewrites]
+
+
+@pytest.mark.parametrize("spec", SPECS[:3])
+def test_a_stencil_trades_only_halos(spec):
+    u = split(ramp(512, 512), spec)
+    assert fired(relax, u) == ["shift_and_select"]
+    ours = collectives(cj.jit(relax), u)
+    assert ours.keys() == {"collective-permute"} and ours <= collectives(jax.jit(relax), u)
+
+
+def test_arrays_are_joined_only_if_they_are_split_alike():
+    def drive(u, v):
+        return lax.fori_loop(0, 2, lambda _, u: u.at[1:].add(v[1:] - v[:-1]), u)
+
+    u, rows = ramp(512, 512), jax.P("a")
+    assert fired(drive, split(u, rows), split(u, rows)) == ["shift_and_select"]
+    assert not fired(drive, split(u, jax.P()), split(u, rows))
+    assert not fired(lambda u, v: drive(u, v.T), split(u, rows), split(u, rows))
+
+
+def random_stencil(rng):
+    shape = [int(n) for n in rng.choice([8, 16, 24], rng.integers(2, 4))]
+    seed, trips = rng.integers(1 << 30), pick(rng, [0, 0, 2])
+
+    def box(rng, sizes, within):
+        starts = [rng.integers(outer - size + 1) for size, outer in zip(sizes, within, strict=True)]
+        return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+
+    def values(rng, sizes, arrays, depth):
+        kind = rng.integers(4 if depth else 1)
+        if kind == 0:
+            return pick(rng, arrays)[box(rng, sizes, shape)]
+        if kind == 1:
+            wider = np.minimum(np.add(sizes, rng.integers(0, 2, len(sizes))), shape)
+            return values(rng, wider, arrays, depth - 1)[box(rng, sizes, wider)]
+        left = values(rng, sizes, arrays, depth - 1)
+        right = (
+            values(rng, sizes, arrays, depth - 1) if kind == 2 else pick(rng, [2, (arrays[0] > 0).sum() % 3])
+        )
+        return pick(rng, [jnp.add, jnp.maximum, lambda a, b: jnp.where(a > 0, a, b)])(left, right)
+
+    def step(u, v):
+        rng = np.random.default_rng(seed)
+        for _ in range(rng.integers(1, 4)):
+            sizes = [size - pick(rng, [0, 1, 2, 3]) for size in shape]
+            new = values(rng, sizes, pick(rng, [[u], [u, v], [v]]), 3)
+            u, v = v, getattr(u.at[box(rng, sizes, shape)], pick(rng, ["set", "add", "min"]))(new)
+        return u, v
+
+    def function(u, v):
+        return lax.fori_loop(0, trips, lambda _, state: step(*state), (u, v)) if trips else step(u, v)
+
+    dtype, spec = pick(rng, [np.float32, np.float32, np.int32]), pick(rng, SPECS)
+    return function, [split(awkward(rng, shape, dtype), s) for s in (spec, pick(rng, [spec] * 15 + SPECS))]
+
+
+@pytest.mark.usefixtures("every_legal_rewrite")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SCATTER_SEEDS", 8))))
+def test_any_stencil(seed):
+    function, args = random_stencil(np.random.default_rng(seed))
+    assert set(fired(function, *args)) <= {"shift_and_select"}
