@@ -58,9 +58,16 @@ def descend(rate):
     [
         (smooth, (4096, 4096), {"writes_to_select"}),
         (repeated(lambda u, _: smooth(u)), (4096, 4096), {"writes_to_select", "unroll_loop"}),
-        (until_done(lambda x, i: x.at[0].set(1.0 * i)), (4096, 4096), set()),
+        (
+            until_done(lambda x, i: x.at[i].set(1.0)),
+            (4096, 4096),
+            {"unroll_loop", "mask_the_update", "reads_before_write"},
+        ),
+        (until_done(lambda x, i: x / 2), (64, 64), {"unroll_loop"}),
+        (until_done(lambda x, i: x / 2), (4096, 4096), set()),
+        (lambda x: lax.while_loop(lambda s: s[0] < 9, lambda s: (s[0] + 1, s[1] / 2), (0, x)), (8,), set()),
         (until_done(guarded), (4096, 4096), {"mask_the_update"}),
-        (until_done(guarded), (64, 64), set()),
+        (repeated(guarded, unroll=2), (64, 64), set()),
         (descend(lambda x: 0.5), (4096, 4096), {"accumulate_in_place"}),
         (descend(lambda x: x[0, 0]), (4096, 4096), set()),
         (repeated(lambda x, _: jnp.tanh(x @ x)), (16, 16), {"unroll_loop"}),
@@ -110,6 +117,27 @@ def test_any_unrolled_scan(seed):
     args = awkward(rng, (5, 3)), awkward(rng, (length, 3))
     assert "unroll_loop" in fired(function, *args)
     assert_same(cj.jit(function)(*args), jax.jit(function)(*args), signed_zeros=False)
+
+
+@pytest.mark.usefixtures("lowered_as_for_a_gpu")
+@pytest.mark.parametrize("outer", [lambda f: f, jax.vmap])
+@pytest.mark.parametrize("rows", [4, 1 << 18])
+def test_an_unrolled_while_stops_where_it_did(outer, rows):
+    def collatz(start):
+        def step(state):
+            n, count, path = state
+            return jnp.where(n % 2, 3 * n + 1, n // 2), count + 1, path.at[count].set(1 / (n - 1))
+
+        return lax.while_loop(lambda state: state[0] > 1, step, (start, 0, jnp.zeros((rows, 8))))
+
+    ours, theirs, starts = (
+        outer(cj.jit(collatz)),
+        outer(jax.jit(collatz)),
+        np.array([[1, 2], [4, 1], [8, 6], [7, 3]]),
+    )
+    for start in starts if outer is jax.vmap else starts.ravel():
+        assert_same(ours(start), theirs(start))
+    assert "unroll_loop" in fired(outer(collatz), start)
 
 
 @pytest.mark.usefixtures("lowered_as_for_a_gpu")

@@ -39,7 +39,7 @@ def plan_chains(context: Context, judge: Judge) -> Plan:
         # twice in memory, and does not vectorise one in a loop that runs in place.
         pad_masks = needs_copy and len(chains) == 1 and context.parent is None
         for form, length, estimate in model.rank_forms(chain.writes, needs_copy, should_hold, context):
-            replacement = _build(form, chain.writes[:length], pad_masks, context)
+            replacement = _build(form, chain.writes[:length], pad_masks, judge.on_cpu, context)
             result = updates[length - 1].result
             is_held = length < len(updates) or should_hold(result)
             if replacement and judge.accepts(f"writes_to_{form}", updates[:length], estimate, context):
@@ -56,10 +56,16 @@ def plan_chains(context: Context, judge: Judge) -> Plan:
     return plan
 
 
-def _build(form: str, writes: Sequence[Write], pad_masks: bool, context: Context) -> Replacement | None:
+def _build(
+    form: str, writes: Sequence[Write], pad_masks: bool, on_cpu: bool, context: Context
+) -> Replacement | None:
     if form == "gather":
         return forms.as_gather(writes, context)
-    return forms.as_concatenation(writes) if form == "concatenate" else forms.as_selects(writes, pad_masks)
+    return (
+        forms.as_concatenation(writes)
+        if form == "concatenate"
+        else forms.as_selects(writes, pad_masks, on_cpu)
+    )
 
 
 def _find_chains(context: Context, judge: Judge) -> list[_Chain]:

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
-from jax_clusterjit._ir.bodies import LOOPS
+from jax_clusterjit._ir.bodies import LOOPS, bodies
 from jax_clusterjit._passes.scatter.update import UPDATES, has_static_shape, shape_of, size_of
 
 ELEMENTWISE = _numpy.names_with(_numpy.Trait.ELEMENTWISE) | {"pvary"}
@@ -173,7 +173,7 @@ def carry_number(atom: Atom, context: Context) -> int | None:
     if loop is None or number is None or loop.primitive.name not in LOOPS:
         return None
     number -= len(context.invariants)
-    return number if 0 <= number < len(_first_carries(loop)) else None
+    return number if 0 <= number < len(first_carries(loop)) else None
 
 
 def inputs_behind(atom: Atom, context: Context) -> set[int | None]:
@@ -194,7 +194,7 @@ def inputs_behind(atom: Atom, context: Context) -> set[int | None]:
         elif context.parent is None:
             found.add(context.input_number(atom))
         elif context.caller and carry is not None:
-            pending.append((_first_carries(context.caller)[carry], context.parent))
+            pending.append((first_carries(context.caller)[carry], context.parent))
         elif (outer := context.outer(atom)) is not None:
             pending.append((outer, context.parent))
         else:
@@ -205,13 +205,24 @@ def inputs_behind(atom: Atom, context: Context) -> set[int | None]:
 def _aligned_operands(eqn: JaxprEqn, result: Atom) -> Sequence[Atom]:
     name = eqn.primitive.name
     if name in LOOPS:
-        return [
-            first for first, last in zip(_first_carries(eqn), eqn.outvars, strict=False) if last is result
-        ]
+        return [first for first, last in zip(first_carries(eqn), eqn.outvars, strict=False) if last is result]
     return eqn.invars[:1] if name in UPDATES else eqn.invars if name in ELEMENTWISE else ()
 
 
-def _first_carries(loop: JaxprEqn) -> Sequence[Atom]:
+def carries(loop: JaxprEqn) -> list[tuple[Atom, Atom]]:
+    """Each carried value, before and after a step."""
+    body = bodies(loop)[-1]
+    inputs = body.jaxpr.jaxpr.invars[len(body.invariants) :][: len(first_carries(loop))]
+    return list(zip(inputs, body.jaxpr.jaxpr.outvars, strict=False))
+
+
+def buffers_in_turn(carried: Sequence[tuple[Atom, Atom]]) -> int:
+    """Two serve a stencil, and three a scheme that hands one carry on to another, such as leapfrog."""
+    olds = {id(old) for old, _ in carried}
+    return 3 if any(new is not old and id(new) in olds and shape_of(new) for old, new in carried) else 2
+
+
+def first_carries(loop: JaxprEqn) -> Sequence[Atom]:
     if loop.primitive.name == "while":
         return loop.invars[len(loop.invars) - len(loop.outvars) :]
     consts, carried = _compat.scan_arity(loop)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,13 +17,13 @@ from jax_clusterjit._passes.scatter.regions import Box, Write
 from jax_clusterjit._passes.scatter.update import shape_of, size_of
 
 
-def as_selects(writes: Sequence[Write], pad_masks: bool) -> Replacement:
+def as_selects(writes: Sequence[Write], pad_masks: bool, on_cpu: bool) -> Replacement:
     """``x.at[box].set(v)`` is ``where(in_box, spread(v), x)``."""
     is_covered = covers(writes)
 
     def compute(array: Array, *all_values: Array) -> Array:
         for write, values in zip(writes, all_values, strict=True):
-            mask, values = _spread(write, write.arrange(values), pad_masks)
+            mask, values = _spread(write, write.arrange(values), pad_masks, _stretch if on_cpu else _pad)
             new = write.update.combine(array, values)
             # What the first write leaves of a covered array, the others overwrite.
             is_backdrop = is_covered and write is writes[0]
@@ -142,7 +142,9 @@ def _keeps_order(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in dataflow.RESHAPES and axes == sorted(axes)
 
 
-def _spread(write: Write, values: Array, pad_masks: bool) -> tuple[Array | None, Array]:
+def _spread(
+    write: Write, values: Array, pad_masks: bool, stretch: Callable[..., Array]
+) -> tuple[Array | None, Array]:
     """Where ``write`` lands, and its values at those places in an array of the operand's shape."""
     shape, masks = write.update.shape, []
     if write.points is not None:
@@ -157,10 +159,10 @@ def _spread(write: Write, values: Array, pad_masks: bool) -> tuple[Array | None,
         and pad_masks
         and all(len(write.box[a]) > 1 and write.box[a].step == 1 for a in axes)
     ):
-        masks.append(_stretch(jnp.ones(values.shape, bool), write.box, shape))
+        masks.append(stretch(jnp.ones(values.shape, bool), write.box, shape))
     else:
         masks += [in_span(shape, axis, write.box[axis]) for axis in axes]
-    return functools.reduce(jnp.logical_and, masks) if masks else None, _stretch(values, write.box, shape)
+    return functools.reduce(jnp.logical_and, masks) if masks else None, stretch(values, write.box, shape)
 
 
 def _look_up(pool: Array, table: np.ndarray, axes: Sequence[int]) -> tuple[Array | None, Array]:
@@ -197,3 +199,11 @@ def _stretch(values: Array, box: Box, shape: Sequence[int]) -> Array:
     if any(low or high for low, high, _ in padding):
         values = lax.pad(values, np.zeros((), values.dtype), padding)
     return jnp.broadcast_to(values, shape)
+
+
+def _pad(values: Array, box: Box, shape: Sequence[int]) -> Array:
+    """XLA's GPU back end fuses what it pads, but holds in memory what it broadcasts."""
+    if values.size == 1:
+        return jnp.broadcast_to(values, shape)
+    padding = [(span[0], size - 1 - span[-1], span.step - 1) for span, size in zip(box, shape, strict=True)]
+    return lax.pad(values, np.zeros((), values.dtype), padding)

@@ -92,6 +92,8 @@ class Judge:
         keeps_shardings: bool = False,
     ) -> bool:
         """Whether to apply ``rule`` to ``updates``. Either way the answer is logged."""
+        if not self.on_cpu:
+            estimate = estimate._replace(after=estimate.after + cost.gpu.lost_graph(context))
         objection = self._objection(updates[0].operands, estimate, context, keeps_shardings)
         for update in updates:
             if objection:
@@ -134,8 +136,6 @@ class Judge:
             is_explicitly_sharded(atom.aval) for atom in operands
         ):
             return "it may be split over devices, where a rewrite could add a collective"
-        if not self.on_cpu:
-            estimate = estimate._replace(after=estimate.after + cost.gpu.lost_graph(context))
         if estimate.before < cost.MARGIN * estimate.after:
             return f"{{rule}} would run at about {estimate.before / estimate.after:.2g} times its speed"
         if estimate.extra_bytes > cost.MEMORY_SLACK * self._least_bytes:

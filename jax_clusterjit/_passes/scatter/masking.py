@@ -50,7 +50,7 @@ def expose_lane_selects(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
     split = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
     inside = Context(body, context, eqn)
     carries = zip(body.jaxpr.invars[eqn.params["body_nconsts"] :], body.jaxpr.outvars, strict=True)
-    buffers = filter(None, (_updates_between(old, new, inside) for old, new in carries if lane_axes))
+    buffers = filter(None, (updates_between(old, new, inside) for old, new in carries if lane_axes))
     if not any(
         judge.would_accept(updates[0].operands, judge.model.masking(updates), inside) for updates in buffers
     ):
@@ -98,7 +98,7 @@ def _undo_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement |
         return None
     for case, (old, new) in enumerate([eqn.invars[1:], eqn.invars[:0:-1]]):
         guard = _Guard(*_unbroadcast(eqn.invars[0], context), case, cases=2)
-        updates = _updates_between(old, new, context)
+        updates = updates_between(old, new, context)
         if updates and all(_masks_whole_windows(update, guard.axes) for update in updates):
             chain = {id(eqn), *(id(update.eqn) for update in updates)}
             copies = sum(_outlives(array, chain, context) for array in (old, *(u.result for u in updates)))
@@ -124,7 +124,7 @@ def _restore(
     return new
 
 
-def _updates_between(old: Atom, new: Atom, context: Context) -> list[Update]:
+def updates_between(old: Atom, new: Atom, context: Context) -> list[Update]:
     """The updates that make ``new`` of ``old``, if nothing else does."""
     updates: list[Update] = []
     while new is not old:

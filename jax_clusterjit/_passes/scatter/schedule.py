@@ -85,8 +85,9 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         Pass("postpone_updates", lambda eqn, context: None, ordering.postpone_updates),
         on_jaxprs(ordering.plan_reads_first),
     ]
-    last = [report]
+    first, last = [Pass("normalize", normal_form.normalize)], [report]
     if target.is_cuda:
+        first.append(on_equations(unrolling.unroll_while))
         on_any_update += [*fusing, *reordering]
         last.append(on_equations(unrolling.unroll_loop))
     elif target.is_cpu:
@@ -106,8 +107,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         last.insert(0, on_jaxprs(shared_pads.plan_shared_pads))
         if _compat.SPLITS_SMALL_LOOPS and not target.exported:
             last.append(on_jaxprs(kernels.plan_kernels))
-    normalize = Pass("normalize", normal_form.normalize)
-    return [normalize, *(on_any_update if contains(program, UPDATES) else ()), *last]
+    return [*first, *(on_any_update if contains(program, UPDATES) else ()), *last]
 
 
 def _expand(mode: ScatterMode, judge: Judge, eqn: JaxprEqn, context: Context) -> Replacement | None:

@@ -1,5 +1,6 @@
-"""A ``scan`` takes several steps in each trip of its loop."""
+"""A loop takes several steps in each trip."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.bodies import bodies
 from jax_clusterjit._ir.context import is_plain_array
-from jax_clusterjit._ir.retracing import split
-from jax_clusterjit._passes.scatter import cost, dataflow
+from jax_clusterjit._ir.retracing import select_lanes, split
+from jax_clusterjit._passes.scatter import cost, dataflow, masking
 from jax_clusterjit._passes.scatter.fence import fence_p
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import Update, size_of
@@ -23,10 +24,8 @@ def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement 
     """One step cannot overwrite the carry that it reads shifted, so XLA copies the result back."""
     if not (inside := _rolled_body(eqn, context)):
         return None
-    carries = _carries(eqn)
-    # A scheme that hands one carry on to another, such as leapfrog, needs a third buffer.
-    olds = {id(old) for old, _ in carries}
-    steps = 3 if any(new is not old and id(new) in olds for old, new in carries) else 2
+    carries = dataflow.carries(eqn)
+    steps = dataflow.buffers_in_turn(carries)
     stencils = {old: stencil for old, new in carries if (stencil := _fused_stencil(old, new, inside, judge))}
     if eqn.params["length"] < 2 * steps or not stencils:
         return None
@@ -41,13 +40,57 @@ def unroll_loop(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
     """The host starts each trip of a loop on a GPU, which takes longer than a few small kernels."""
     if not (inside := _rolled_body(eqn, context)) or (steps := cost.gpu.unrolled_steps(eqn)) < 2:
         return None
-    carries = _carries(eqn)
+    carries = dataflow.carries(eqn)
     stencils = [old for old, new in carries if _fused_stencil(old, new, inside, judge)]
-    if not judge.would_accept(eqn.invars, cost.gpu.unrolling(eqn, steps, stencils), inside):
+    if not judge.would_accept(eqn.invars, cost.gpu.unrolling(eqn, steps, stencils), context):
         return None
     judge.record("unroll_loop", eqn)
-    held = [n for n, (_, new) in enumerate(carries) if cost.gpu.is_held_between_steps(new, inside)]
-    return _unrolled(eqn, steps, [held])
+    return _unrolled(eqn, steps, [cost.gpu.held_between_steps(eqn, inside)])
+
+
+def unroll_while(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    """A step that keeps the old carry once the loop has ended may run any number of times."""
+    if eqn.primitive.name != "while" or eqn.effects or _is_counted(eqn, context):
+        return None
+    cond, body = bodies(eqn)
+    inside = Context(body.jaxpr, context, eqn, body.invariants)
+    carries = dataflow.carries(eqn)
+    selected = [new for old, new in carries if new is not old and not _is_only_updated(old, new, inside)]
+    steps, estimate = cost.gpu.speculation(eqn, selected)
+    if steps < 2 or not judge.would_accept(eqn.invars, estimate, context):
+        return None
+    judge.record("unroll_loop", eqn)
+
+    def loop(*operands: Any) -> list[Any]:
+        cond_consts, body_consts, first = split(operands, len(cond.invariants), len(body.invariants))
+
+        def live(carry: Sequence[Any]) -> Any:
+            return jaxpr_as_fun(cond.jaxpr)(*cond_consts, *carry)[0]
+
+        def trip(carry: list[Any]) -> list[Any]:
+            for _ in range(steps):
+                news = jaxpr_as_fun(body.jaxpr)(*body_consts, *carry)
+                carry = fence_p.bind(*map(functools.partial(select_lanes, live(carry)), news, carry))
+            return list(carry)
+
+        return lax.while_loop(lambda carry: live(carry).any(), trip, first)
+
+    return Replacement(loop, eqn.invars)
+
+
+def _is_counted(loop: JaxprEqn, context: Context) -> bool:
+    """Whether XLA may work out the number of trips, and so never ask the device."""
+    cond = bodies(loop)[0]
+    inside = Context(cond.jaxpr, context, loop, cond.invariants)
+    pairs = zip(cond.jaxpr.jaxpr.invars[len(cond.invariants) :], dataflow.first_carries(loop), strict=True)
+    read = [var for var in cond.jaxpr.jaxpr.invars if inside.consumers(var) and not inside.is_constant(var)]
+    return len(read) == 1 and any(var is read[0] and context.is_constant(first) for var, first in pairs)
+
+
+def _is_only_updated(old: Atom, new: Atom, context: Context) -> bool:
+    """Whether `masking.mask_update` can make the choice between the two."""
+    updates = masking.updates_between(old, new, context)
+    return bool(updates) and all(context.is_used_once(update.result) for update in updates)
 
 
 def _rolled_body(eqn: JaxprEqn, context: Context) -> Context | None:
@@ -57,12 +100,6 @@ def _rolled_body(eqn: JaxprEqn, context: Context) -> Context | None:
     return (
         Context(body.jaxpr, context, eqn, body.invariants) if isinstance(eqn.params["length"], int) else None
     )
-
-
-def _carries(scan: JaxprEqn) -> list[tuple[Atom, Atom]]:
-    """Each carried value, before and after a step."""
-    body, (consts, carried) = bodies(scan)[0].jaxpr.jaxpr, _compat.scan_arity(scan)
-    return list(zip(body.invars[consts : consts + carried], body.outvars, strict=False))
 
 
 def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Replacement:

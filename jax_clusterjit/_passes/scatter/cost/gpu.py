@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
-from jax_clusterjit._ir.bodies import CALLS, bodies
+from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
 from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._passes.scatter import dataflow, regions
 from jax_clusterjit._passes.scatter.cost.machine import Estimate, byte_count, run_bytes
@@ -25,7 +25,7 @@ _SCATTERED = 0.04  # For each element that a scatter writes.
 _TERM = 0.00005  # For each term of a matrix product.
 _LAUNCH = 1500.0  # Of a kernel within a CUDA graph.
 _TRIP = 8000.0  # To start a trip of a loop from the host.
-_ROUND_TRIP = 60_000.0  # Of a loop that asks the device whether to start at all.
+_QUESTION = 24_000.0  # For the host to learn from the device whether a loop goes on.
 _SECTOR = 32  # The fewest bytes that the device moves.
 _SPARE_BYTES = 1 << 20
 _HELD_BYTES = 1 << 17
@@ -42,23 +42,25 @@ def rank_forms(
 ) -> list[tuple[str, int, Estimate]]:
     """An estimate for each form of the whole chain. Best first."""
     first, last, length = writes[0].update, writes[-1].update, len(writes)
-    is_pad = dataflow.uniform_value(first.operand, context) is not None
-    readers = [eqn.primitive.name in dataflow.FUSIBLE for eqn in context.consumers(last.result)]
-    is_fused = any(readers) and not context.is_output(last.result)
-    if is_pad and is_fused and all(write.update.count == 1 for write in writes):
-        return []  # XLA computes these within their readers.
-    before, copied, whole = (_LAUNCH + _pass(first)) * needs_copy, 0, _bytes(first.operand)
+    is_read = any(eqn.primitive.name in dataflow.FUSIBLE for eqn in context.consumers(last.result))
+    is_fused = is_read and not context.is_output(last.result)
+    # XLA repeats an update within its readers, and so must copy the carry that it overwrites.
+    is_copied = needs_copy or (is_read and dataflow.carry_number(first.operand, context) is not None)
+    before, copied = (_LAUNCH + _pass(first)) * is_copied, 0
     for write in writes:
-        update, reads = write.update, dataflow.expression(write.update.values, write.update.operand, context)
-        # XLA copies out what an in-place write reads from elsewhere in its own operand.
-        shifted = [_bytes(eqn.outvars[0]) for eqn in reads.self_reads if regions.box_read(eqn) != write.box]
+        update, work = write.update, dataflow.expression(write.update.values, write.update.operand, context)
+        # It copies out what an in-place write reads from elsewhere in its own operand.
+        shifted = [_bytes(eqn.outvars[0]) for eqn in work.self_reads if regions.box_read(eqn) != write.box]
         before += _in_place(update) + sum(_LAUNCH + 2 * _BYTE * size for size in shifted)
         copied = max(copied, sum(shifted))
+    is_pad = dataflow.uniform_value(first.operand, context) is not None
+    if is_fused and (is_pad or not copied) and all(write.update.count == 1 for write in writes):
+        return []  # XLA computes these within their readers.
     passes = {"select": 0.9 + 0.12 * length} if length <= _MAX_SELECTS else {}
     passes |= {"concatenate": 1.6 + is_fused} if length > 4 else {}
     passes |= {"gather": 3.0} if length > _MAX_SELECTS else {}
     # A fused loop cannot overwrite an array that it reads out of order.
-    extra = whole - copied - _SPARE_BYTES if copied and not needs_copy else 0
+    extra = _bytes(first.operand) - copied - _SPARE_BYTES if copied and not needs_copy else 0
     return [
         (form, length, Estimate(before, _LAUNCH + passes[form] * _pass(first), extra_bytes=extra))
         for form in sorted(passes, key=passes.__getitem__)
@@ -68,7 +70,7 @@ def rank_forms(
 def masking(updates: Sequence[Update]) -> Estimate:
     """A copy and a select, against a kernel that computes the masked indices."""
     writing = sum(map(_in_place, updates))
-    return Estimate(writing + 2 * _LAUNCH + 2.5 * _pass(updates[0]), writing + _LAUNCH)
+    return Estimate(writing + 2.5 * _pass(updates[0]), writing + _LAUNCH)
 
 
 def undoing(updates: Sequence[Update], copies: int) -> Estimate:
@@ -80,7 +82,7 @@ def undoing(updates: Sequence[Update], copies: int) -> Estimate:
 def accumulation(updates: Sequence[Update], tests_factor: bool) -> Estimate:
     """Filling with zeros and adding are two passes. At worst, one copy takes their place."""
     writing, one_pass = sum(map(_in_place, updates)), _pass(updates[0])
-    after = writing + one_pass + _LAUNCH + 2 * _ROUND_TRIP * tests_factor
+    after = writing + one_pass + _LAUNCH + 5 * _QUESTION * tests_factor
     return Estimate(writing + 2 * one_pass + _LAUNCH, after)
 
 
@@ -89,18 +91,18 @@ def summing(update: Update) -> Estimate:
 
 
 def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
-    """A scatter fuses with nothing after it, and a select does."""
+    """A scatter fuses with nothing after it, and a select does. On large arrays that was no steady gain."""
     fusions = needs_copy + dataflow.is_fused_into_reader(update.result, context)
     before = _in_place(update) + fusions * (_LAUNCH + _pass(update))
     after = _LAUNCH + update.turns * _pass(update)
-    return Estimate(before, after if update.turns <= 2 else math.inf)
+    return Estimate(before, after if update.turns <= 2 and _pass(update) < 2 * _LAUNCH else math.inf)
 
 
 def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
-    """A kernel for each read, in place of a copy of a loop's carry."""
-    is_carried = dataflow.carry_number(update.operand, context) is not None
+    """A kernel for each read, in place of a copy. Outside a loop, XLA rather fuses the update."""
+    in_loop = context.caller is not None and context.caller.primitive.name in LOOPS
     held = sum(_LAUNCH + 2 * _BYTE * _bytes(eqn.outvars[0]) for eqn in reads)
-    return Estimate(_pass(update) * (is_carried and bool(reads)), _LAUNCH + held)
+    return Estimate(_pass(update) * in_loop, _LAUNCH + held)
 
 
 def unrolled_steps(scan: JaxprEqn) -> int:
@@ -110,8 +112,10 @@ def unrolled_steps(scan: JaxprEqn) -> int:
         return 1
     most = min(_MAX_STEPS, length // 2, _UNROLLED_EQUATIONS // max(1, work.equations))
     most = min(most, max(2, _UNROLLED_KERNELS // max(1, work.kernels)))
-    # Steps that are left over are compiled once more.
-    return next((steps for steps in range(most, most // 2, -1) if length % steps == 0), max(1, most))
+    # A stencil ends a trip in the buffer where it began, and steps that are left over are compiled again.
+    period = dataflow.buffers_in_turn(dataflow.carries(scan))
+    choices = [steps for steps in range(most, most // 2, -1) if steps % period == 0] or [1]
+    return next((steps for steps in choices if length % steps == 0), choices[0])
 
 
 def unrolling(scan: JaxprEqn, steps: int, stencils: Sequence[Atom]) -> Estimate:
@@ -124,10 +128,25 @@ def unrolling(scan: JaxprEqn, steps: int, stencils: Sequence[Atom]) -> Estimate:
     return Estimate(step + shared + copies, step + shared / steps, extra_bytes=extra)
 
 
-def is_held_between_steps(carry: Any, body: Context) -> bool:
+def speculation(loop: JaxprEqn, selected: Sequence[Atom]) -> tuple[int, Estimate]:
+    """How many steps a ``while`` takes before the host asks whether it has ended, and what that saves."""
+    cond, body = (_work(part.jaxpr) for part in bodies(loop))
+    step = cond.time + body.time + sum(3 * _BYTE * _bytes(carry) for carry in selected)
+    # The steps that it may take in vain cost no more than one question.
+    steps = min(_MAX_STEPS // 2, 1 + int(_QUESTION / (step + 1)), _UNROLLED_EQUATIONS // (1 + body.equations))
+    return steps, Estimate(_QUESTION + body.time, _QUESTION / max(1, steps) + step)
+
+
+def held_between_steps(scan: JaxprEqn, body: Context) -> list[int]:
     """Fused across steps, a large array or a key is computed many times, and an updated one is copied."""
-    is_key = carry.aval.dtype == np.uint32 or not is_plain_array(carry.aval)
-    return is_key or _bytes(carry) >= _HELD_BYTES or Update.of(body.producer(carry)) is not None
+    news = [new for _, new in dataflow.carries(scan)]
+    if any(_bytes(new) >= _HELD_BYTES for new in news):
+        return list(range(len(scan.outvars)))  # Any other result might read it, and keep it alive.
+    return [n for n, new in enumerate(news) if _is_key(new) or Update.of(body.producer(new))]
+
+
+def _is_key(atom: Any) -> bool:
+    return atom.aval.dtype == np.uint32 or not is_plain_array(atom.aval)
 
 
 class _Work(NamedTuple):
