@@ -11,7 +11,7 @@ from typing import Any, get_args
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
 from jax_clusterjit import _compat
-from jax_clusterjit._ir import Context, Replacement, Rule, contains, rewrite, verifier
+from jax_clusterjit._ir import Context, Replacement, contains, rewrite, verifier
 from jax_clusterjit._ir.bodies import Body, bodies, register_call
 from jax_clusterjit._ir.inspection import runs
 from jax_clusterjit._options import ScatterMode
@@ -35,11 +35,11 @@ def optimize(
     if mode == "off" or not contains(jaxpr, subjects):
         return jaxpr
 
-    def enter(eqn: JaxprEqn, body: Body) -> bool:
+    def enter(eqn: JaxprEqn, body: Body, seeks: frozenset[str] = frozenset()) -> bool:
         # A nested function with a mode of its own keeps it, unless no scatter may remain.
         if mode != "all" and _MODES.get(eqn.primitive, mode) != mode:
             return False
-        return len(body.jaxpr.eqns) <= _SMALL_CALLEE or runs(eqn, subjects)
+        return len(body.jaxpr.eqns) <= _SMALL_CALLEE or runs(eqn, subjects | seeks)
 
     def inline(eqn: JaxprEqn, context: Context) -> Replacement | None:
         if wants_report and eqn.primitive in _MODES and not enter(eqn, body := bodies(eqn)[0]):
@@ -49,17 +49,19 @@ def optimize(
 
     prune = functools.cache(eliminate_dead_code)  # Most passes leave most jaxprs as they were.
 
-    def run(program: ClosedJaxpr, name: str, rule: Rule, finish: Any = None) -> ClosedJaxpr:
-        result = rewrite(program, rule, enter=enter, finish=finish or prune)
+    def run(program: ClosedJaxpr, step: scatter.Pass) -> ClosedJaxpr:
+        result = rewrite(
+            program, step.rule, enter=functools.partial(enter, seeks=step.seeks), finish=step.finish or prune
+        )
         if verifier.is_enabled():
-            verifier.verify(program, result, name)
+            verifier.verify(program, result, step.name)
         return result
 
     wants_report, log = log is not None, log or scatter.Log()
     already_logged = len(log.rewrites)
-    program = run(jaxpr, "inline", inline)
-    for name, rule, finish in scatter.passes(program, mode, target, log):
-        program = run(program, name, rule, finish)
+    program = run(jaxpr, scatter.Pass("inline", inline))
+    for step in scatter.passes(program, mode, target, log):
+        program = run(program, step)
     return program if len(log.rewrites) > already_logged else jaxpr
 
 

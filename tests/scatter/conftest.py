@@ -17,6 +17,15 @@ def default_device():
         yield
 
 
+@pytest.fixture(autouse=True)
+def optimise_as_users_do():
+    """These tests are about the code that XLA generates."""
+    was = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", was)
+
+
 @pytest.fixture
 def every_legal_rewrite(monkeypatch):
     """Sets the cost model aside, so that small arrays reach the rules."""

@@ -161,3 +161,52 @@ def update_chain(rng, differentiable=False):
         return fill((*lanes, *shape)), fill((*lanes, 300)), rng.integers(-2, 7, (*lanes, 3)).astype(np.int32)
 
     return function, inputs
+
+
+def repeated_points(rng):
+    """A function that combines values into constant places, some of them several times or out of bounds."""
+    shape, dtype = tuple(int(size) for size in rng.integers(2, 5, rng.integers(1, 4))), pick(rng, DTYPES[:6])
+    batch, mode = tuple(rng.integers(2, 4, rng.integers(1, 3))), pick(rng, MODES[:3])
+    index = [pick(rng, [slice(None), slice(1, None), rng.integers(-1, size + 1, batch)]) for size in shape]
+    axis = rng.integers(len(shape))
+    index[axis] = rng.integers(-1, shape[axis] + 1, batch)
+    method = pick(rng, ["add", "add", "subtract", "mul", "min", "max"])
+    values = jax.eval_shape(lambda: jnp.zeros(shape).at[tuple(index)].get(mode="clip"))
+
+    def function(x, values):
+        return getattr(x.at[tuple(index)], method)(values, mode=mode)
+
+    return function, (awkward(rng, shape, dtype), awkward(rng, values.shape, dtype))
+
+
+def rank_one_updates(rng):
+    """A loop that combines all of a matrix with one of its rows and one of its columns."""
+    combine, writes_row = pick(rng, [jnp.minimum, jnp.maximum, jnp.subtract]), rng.random() < 0.5
+
+    def step(k, x):
+        new = combine(x, x[:, k, None] + x[k])
+        return new.at[k + 1].set(x[k]) if writes_row else new
+
+    matrix = awkward(rng, rng.integers(4, 9, 2), pick(rng, DTYPES[:5]))
+    return lambda x, trips: lax.fori_loop(0, trips if writes_row else 3, step, x), (matrix, 3)
+
+
+def short_contraction(rng):
+    """An update, and then a sum or a product along any axes, perhaps on several devices."""
+    sizes = dict(zip("abcde", map(int, rng.integers(1, 4, 5)), strict=True))
+    left, right = ("".join(rng.permutation(list(sizes))[: rng.integers(1, 5)]) for _ in range(2))
+    shared = [name for name in left if name in right]
+    roles = [[name for name in shared if name < "d"], [name for name in shared if name >= "d"]]
+    dnums = [tuple(tuple(map(side.index, names)) for side in (left, right)) for names in roles]
+    axes = tuple(map(int, rng.permutation(len(left))[: rng.integers(1, len(left) + 1)]))
+    is_sum = rng.random() < 0.4
+
+    def function(x, y):
+        x = x.at[0].add(1.0)
+        return x.sum(axes) if is_sum else lax.dot_general(x, y, dnums)
+
+    x, y = (awkward(rng, [2, *map(sizes.get, names)]) for names in (left, right))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("lanes",))
+    batched = jax.vmap(function, (0, None))
+    mapped = jax.shard_map(batched, mesh=mesh, in_specs=(jax.P("lanes"), jax.P()), out_specs=jax.P("lanes"))
+    return pick(rng, [(function, (x[0], y[0])), (mapped, (x, y[0]))])

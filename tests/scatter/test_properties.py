@@ -1,6 +1,4 @@
-"""Generated programs against ``jax.jit``. Set SCATTER_SEEDS to run more of them."""
-
-import os
+"""Generated programs against ``jax.jit``. Set SEEDS to run more of them."""
 
 import jax
 import numpy as np
@@ -10,15 +8,16 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_clusterjit as cj
-from jax_clusterjit._passes.scatter import cost
+from jax_clusterjit._passes.scatter import cost, kernels
+from jax_clusterjit._passes.scatter.judge import Judge
 from tests.scatter import generate
 from tests.scatter.support import assert_same, has_scatter
+from tests.seeds import seeds
 
-SEEDS = int(os.environ.get("SCATTER_SEEDS", 12))
 pytestmark = pytest.mark.usefixtures("every_legal_rewrite")
 
 
-@pytest.mark.parametrize("seed", range(3 * SEEDS))
+@pytest.mark.parametrize("seed", seeds(18))
 def test_any_scatter_in_every_mode(seed):
     scatter, operand, indices, updates = generate.raw_scatter(np.random.default_rng(seed))
 
@@ -69,7 +68,7 @@ def in_shard_map(function, inputs):
     return jax.shard_map(jax.vmap(function), mesh=mesh, **specs), lambda f: f, (*inputs(4)[:2], inputs(2)[2])
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", seeds(6))
 @pytest.mark.parametrize(
     "nest", [plain, under_vmap, under_partial_vmap, in_scan, in_batched_while, in_shard_map]
 )
@@ -79,7 +78,7 @@ def test_chains_of_updates(nest, seed):
     assert_same(outer(cj.jit(function, scatter=mode))(*args), outer(jax.jit(function))(*args))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", seeds(6))
 @pytest.mark.parametrize("form", ["select", "concatenate", "gather"])
 def test_each_form_of_a_chain(form, seed, monkeypatch):
     # The cost model would always choose the same form for arrays this small.
@@ -92,7 +91,48 @@ def test_each_form_of_a_chain(form, seed, monkeypatch):
     assert not (is_all_rewritten and has_scatter(cj.jit(function).lower(*args)))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+def moving_scatter(rng):
+    scatter, *args = generate.raw_scatter(rng)
+    return scatter, args
+
+
+def looped_scatter(rng):
+    scatter, args = moving_scatter(rng)
+    return lambda x, i, v: lax.fori_loop(0, 2, lambda n, x: scatter(x, i + n.astype(i.dtype), v), x), args
+
+
+def any_chain(rng):
+    function, inputs = generate.update_chain(rng)
+    function, outer, args = generate.pick(rng, [plain, under_vmap, in_scan, in_shard_map])(function, inputs)
+    return outer(function), args
+
+
+REACHED_BY = {
+    "flatten_indices": moving_scatter,
+    "scatter_to_slice": looped_scatter,
+    "writes_to_select": generate.repeated_points,
+    "write_in_place": any_chain,
+    "reads_before_write": any_chain,
+    "hold_reads": generate.rank_one_updates,
+    "fuse_short_axes": generate.short_contraction,
+}
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("rule", REACHED_BY)
+def test_a_rule_that_others_would_forestall(rule, seed, monkeypatch):
+    accepts = Judge.accepts
+    monkeypatch.setattr(
+        Judge, "accepts", lambda judge, name, *rest: name == rule and accepts(judge, name, *rest)
+    )
+    monkeypatch.setattr(kernels, "_fits", lambda loop: False)
+    rng = np.random.default_rng(seed)
+    programs = (REACHED_BY[rule](rng) for _ in range(300))
+    function, args = next(p for p in programs if rule in {r.rule for r in cj.explain(p[0], *p[1]).rewrites})
+    assert_same(cj.jit(function)(*args), jax.jit(function)(*args), signed_zeros=rule != "fuse_short_axes")
+
+
+@pytest.mark.parametrize("seed", seeds(6))
 def test_gradients(seed):
     function, inputs = generate.update_chain(np.random.default_rng(seed), differentiable=True)
     args = inputs()
@@ -104,7 +144,7 @@ def test_gradients(seed):
     assert_same(gradient(cj.jit(function, scatter=mode)), gradient(jax.jit(function)), signed_zeros=False)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 2))
+@pytest.mark.parametrize("seed", seeds(3))
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_sharded_operands(axis_type, seed):
     rng = np.random.default_rng(seed)

@@ -14,6 +14,7 @@ from tests.scatter.support import assert_same, awkward, has_scatter, ramp, rules
 RNG = np.random.default_rng(0)
 GRID = awkward(RNG, (300, 300))
 ORDER = RNG.permutation(100_000)
+FRAMES = (np.arange(400)[:, None] * 250 + np.arange(500)).ravel()
 IN = slice(1, -1)
 
 
@@ -159,13 +160,18 @@ FIRES = {
         np.arange(100) < 50,
     ),
     "swap": ("reads_before_write", looped(swap), ramp(50_000), ids(50_000, 4)),
+    "row at a counter": ("scatter_to_slice", looped(lambda u, i: u.at[i + 297].add(u[i]), 40), GRID),
+    "deposit": ("flatten_indices", lambda u, i: u.at[i, i[::-1]].add(1.0), ramp(50, 50), ids(50, 50_000)),
+    "overlapping frames": ("writes_to_select", lambda x: x[::2].at[FRAMES].add(x), ramp(200_000)),
+    "shortest paths": ("hold_reads", looped(lambda u, i: jnp.minimum(u, u[:, i, None] + u[i])), GRID),
+    "sum of components": ("fuse_short_axes", lambda x: x.at[0].set(-0.0).sum(1), ramp(30_000, 3)),
     "stencil loop": ("double_buffer", looped(lambda u, _: smooth(u), 5), GRID),
 }
 
 HOLDS_BACK = {
     "row of a carry": ("writes_to_select", looped(lambda u, i: u.at[0].set(1.0 * i)), GRID),
     "constant": ("writes_to_select", lambda x: x + smooth(jnp.sin(GRID)), GRID),
-    "repeated indices": ("writes_to_select", lambda x: x.at[ORDER // 2].add(x), ramp(100_000)),
+    "repeated indices": ("writes_to_select", lambda x: x.at[ORDER // 20].add(x), ramp(100_000)),
     "overlapping slabs": (
         "writes_to_concatenate",
         lambda x: x.at[:2].set(x[1:] * 2).at[1:].set(x[:2]),
@@ -211,6 +217,11 @@ HOLDS_BACK = {
     "gradient of one step": ("share_pads", jax.grad(lambda u: squared(smooth(u)).sum()), GRID),
     "pads of different arrays": ("share_pads", lambda u: smooth(jnp.pad(u, 1) + jnp.pad(-u, (0, 2))), GRID),
     "recurrence": ("reads_before_write", looped(lambda x, i: x.at[i + 1].set(2 * x[i])), ramp(50_000)),
+    "row outside a loop": ("scatter_to_slice", lambda u, i: u.at[i].add(1.0), GRID, 3),
+    "a few points": ("flatten_indices", lambda u, i: u.at[i, i].add(1.0), GRID, ids(300, 500)),
+    "row of another array": ("hold_reads", looped(lambda u, i, v: jnp.minimum(u, v[i])), GRID, GRID),
+    "sum of long rows": ("fuse_short_axes", lambda u: u.at[0].set(0.0).sum(1), GRID),
+    "sum without an update": ("fuse_short_axes", lambda x: x.sum(1), ramp(30_000, 3)),
     "short loop": ("double_buffer", looped(lambda u, _: smooth(u), 3), GRID),
 }
 

@@ -1,5 +1,6 @@
 """Rules for one scatter whose indices are not known until it runs."""
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -7,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_clusterjit._ir import Context, Replacement
-from jax_clusterjit._passes.scatter import cost, dataflow
+from jax_clusterjit._passes.scatter import cost, dataflow, expansion
 from jax_clusterjit._passes.scatter.fence import fenced
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import Update
+from jax_clusterjit._passes.scatter.update import UPDATES, Update
 
 
 def compare_with_iota(update: Update, context: Context, judge: Judge) -> Replacement | None:
@@ -36,6 +37,56 @@ def compare_with_iota(update: Update, context: Context, judge: Judge) -> Replace
     is_cheap = dataflow.uniform_value(update.operand, context) is not None
     is_held = not is_cheap and judge.should_hold(update.result, context)
     return fenced(replacement) if is_held else replacement
+
+
+def scatter_to_slice(update: Update, context: Context, judge: Judge) -> Replacement | None:
+    """A scatter of one window is a ``dynamic_update_slice``, with no kernels to check its bounds."""
+    if not update.is_scatter or update.count > 1 or _may_join_a_sum(update, context):
+        return None
+    if all(map(context.is_constant, update.index_atoms)) or cost.trips(context) == 1:
+        return None
+    if not judge.accepts("scatter_to_slice", [update], cost.updates.one_window(update), context):
+        return None
+    return expansion.expand(update)
+
+
+def flatten_indices(update: Update, context: Context, judge: Judge) -> Replacement | None:
+    """``x.at[i, j]`` is ``x.ravel().at[i * n + j]``, where both are in bounds."""
+    axes = sorted({*update.indexed_axes, *update.lanes})
+    rank = len(axes)
+    if update.count < 2 or rank < 2 or axes[-1] >= rank or math.prod(update.window[:rank]) > 1:
+        return None
+    rows, rest = math.prod(update.shape[:rank]), update.shape[rank:]
+    if rows >= 2**31 or context.is_constant(update.index_atoms[0]) or _may_join_a_sum(update, context):
+        return None
+    if not judge.accepts("flatten_indices", [update], cost.updates.flat_indices(update), context):
+        return None
+    dnums = lax.ScatterDimensionNumbers(tuple(range(1, 1 + len(rest))), (0,), (0,))
+    params = {
+        "mode": lax.GatherScatterMode.FILL_OR_DROP,
+        "indices_are_sorted": False,
+        "unique_indices": False,
+    }
+
+    def compute(array: Array, values: Array, indices: Array) -> Array:
+        starts, written = update.starts([indices])
+        starts |= {
+            axis: lax.broadcasted_iota(jnp.int32, update.batch, lane) for axis, lane in update.lanes.items()
+        }
+        flat = sum(starts[axis] * math.prod(update.shape[axis + 1 : rank]) for axis in axes)
+        flat = jnp.where(written, flat, -1).reshape(-1, 1)
+        values = update.windows(values).reshape(-1, *update.window[rank:])
+        result = update.apply(array.reshape(rows, *rest), values, flat, dimension_numbers=dnums, **params)
+        return result.reshape(update.shape)
+
+    return Replacement(compute, update.operands)
+
+
+def _may_join_a_sum(update: Update, context: Context) -> bool:
+    """XLA scatters into whatever an update of zeros is added to, but only if it sees the scatter."""
+    readers = context.consumers(dataflow.last_updated(update.result, context))
+    is_added = any(eqn.primitive.name in ("add", "add_any") for eqn in readers)
+    return is_added and dataflow.uniform_value(dataflow.strip(update.operand, UPDATES, context), context) == 0
 
 
 def index_major(update: Update, context: Context, judge: Judge) -> Replacement | None:

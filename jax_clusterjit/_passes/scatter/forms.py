@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,11 +23,14 @@ def as_selects(writes: Sequence[Write], pad_masks: bool, on_cpu: bool) -> Replac
 
     def compute(array: Array, *all_values: Array) -> Array:
         for write, values in zip(writes, all_values, strict=True):
-            mask, values = _spread(write, write.arrange(values), pad_masks, _stretch if on_cpu else _pad)
-            new = write.update.combine(array, values)
             # What the first write leaves of a covered array, the others overwrite.
             is_backdrop = is_covered and write is writes[0]
-            array = new if mask is None or is_backdrop else jnp.where(mask, new, array)
+            for table in _tables(write):
+                mask, spread = _spread(
+                    write, table, write.arrange(values), pad_masks, _stretch if on_cpu else _pad
+                )
+                new = write.update.combine(array, spread)
+                array = new if mask is None or is_backdrop else jnp.where(mask, new, array)
         return array
 
     return Replacement(compute, [writes[0].update.operand, *(write.update.values for write in writes)])
@@ -142,15 +145,26 @@ def _keeps_order(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in dataflow.RESHAPES and axes == sorted(axes)
 
 
+def _tables(write: Write) -> Iterator[np.ndarray | None]:
+    """For each round of a write at points, which of its values each element takes, or -1."""
+    if write.points is None:
+        yield None
+        return
+    extents = [write.update.shape[axis] for axis in write.point_axes]
+    pending = np.arange(len(write.points), dtype=np.int32)[:: 1 if write.update.is_set else -1]
+    for _ in range(write.rounds):
+        table = np.full(math.prod(extents) + 1, -1, np.int32)  # The extra slot takes the dropped points.
+        table[write.points[pending]] = pending  # The last of several stays.
+        pending = pending[table[write.points[pending]] != pending]
+        yield table[:-1].reshape(extents)
+
+
 def _spread(
-    write: Write, values: Array, pad_masks: bool, stretch: Callable[..., Array]
+    write: Write, table: np.ndarray | None, values: Array, pad_masks: bool, stretch: Callable[..., Array]
 ) -> tuple[Array | None, Array]:
     """Where ``write`` lands, and its values at those places in an array of the operand's shape."""
     shape, masks = write.update.shape, []
-    if write.points is not None:
-        table = np.full(math.prod(shape[axis] for axis in write.point_axes) + 1, -1, np.int32)
-        table[write.points] = np.arange(len(write.points))  # The extra slot takes the dropped points.
-        table = table[:-1].reshape([shape[axis] for axis in write.point_axes])
+    if table is not None:
         mask, values = _look_up(values, table, write.point_axes)
         masks += [] if mask is None else [mask]
     axes = regions.partial_axes(write.box, shape)

@@ -26,7 +26,7 @@ def write_in_place(update: Update, context: Context, judge: Judge) -> Replacemen
         return None
     work = dataflow.expression(update.values, update.operand, context)
     reads = [eqn.outvars[0] for eqn in work.self_reads if regions.box_read(eqn) == write.box]
-    if update.is_set and not reads:
+    if update.is_set and not reads and not update.is_scatter:
         return None
     if dataflow.is_fused_into_reader(update.result, context):
         return None

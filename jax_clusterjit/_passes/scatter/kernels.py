@@ -5,26 +5,23 @@ what is listed here goes in.
 """
 
 import functools
-import math
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._ir import Context, Replacement, rewrite
 from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
 from jax_clusterjit._passes.inliner import is_plain_call
-from jax_clusterjit._passes.scatter import cost, dataflow, expansion
+from jax_clusterjit._passes.scatter import cost, dataflow, expansion, short_axes
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.update import (
     UPDATES,
     Update,
     dtype_of,
     has_static_shape,
-    shape_of,
     size_of,
 )
 
@@ -33,7 +30,6 @@ kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 _compat.lower_as_one_kernel(kernel_p)
 
-_LIBRARY_ELEMENTS = 4096  # From this size XLA hands a reduction to a library.
 _DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")}
 _PRIMITIVES = frozenset(
     {*dataflow.FUSIBLE, *dataflow.REDUCTIONS, *dataflow.HASHES, *UPDATES, *LOOPS}
@@ -73,7 +69,7 @@ def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
     consts = {
         var: context.constant(var)
         for var in inputs
-        if context.is_constant(var) and size_of(var) < _LIBRARY_ELEMENTS
+        if context.is_constant(var) and size_of(var) < cost.libraries.LIBRARY_ELEMENTS
     }
     operands = [var for var in inputs if var not in consts]
     outputs = [Var(var.aval) for var in loop.outvars]
@@ -89,7 +85,7 @@ def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
 
 def _without_libraries(eqn: JaxprEqn, context: Context) -> Replacement | None:
     if eqn.primitive.name == "dot_general" and not _is_vector_product(eqn):
-        return Replacement(functools.partial(_sum_of_products, eqn), eqn.invars)
+        return Replacement(functools.partial(short_axes.sum_of_products, eqn), eqn.invars)
     update = Update.of(eqn)
     return expansion.expand(update) if update and update.is_scatter else None
 
@@ -107,11 +103,11 @@ def _fits(eqn: JaxprEqn) -> bool:
         return all(_all_fit(body.jaxpr.jaxpr) for body in inner)
     if (combiner := eqn.params.get("update_jaxpr")) and not _all_fit(combiner):
         return False
-    if name == "dot_general" and not _is_plain_product(eqn):
+    if name == "dot_general" and not short_axes.is_plain_product(eqn):
         return False
     if name == "clamp" and dtype_of(eqn.outvars[0]) == np.bool_:
         return False
-    return name == "fence" or dataflow.touched(eqn) < _LIBRARY_ELEMENTS
+    return name == "fence" or dataflow.touched(eqn) < cost.libraries.LIBRARY_ELEMENTS
 
 
 @_compat.weakref_lru_cache  # Each body asks about all the loops around it.
@@ -126,25 +122,6 @@ def _has_plain_type(atom: Any) -> bool:
     return dtype in _DTYPES if isinstance(dtype, np.dtype) else dtype == jax.random.key_dtype("threefry2x32")
 
 
-def _is_plain_product(dot: JaxprEqn) -> bool:
-    """Whether ``dot`` is of floats of one width, and names no algorithm."""
-    dtype, *others = {dtype_of(atom) for atom in (*dot.invars, *dot.outvars)}
-    return dtype.kind == "f" and not others and isinstance(dot.params["precision"], tuple | None)
-
-
 def _is_vector_product(dot: JaxprEqn) -> bool:
     _, (batch, _) = dot.params["dimension_numbers"]
     return not batch and dataflow.touched(dot) == max(map(size_of, dot.invars))
-
-
-def _sum_of_products(dot: JaxprEqn, *operands: Array) -> Array:
-    """A matrix product on arrays with the axes (batch, rows, columns, terms)."""
-    contracted, batch = dot.params["dimension_numbers"]
-    matrices = []
-    for array, summed, shared in zip(operands, contracted, batch, strict=True):
-        free = [axis for axis in range(array.ndim) if axis not in (*summed, *shared)]
-        sizes = [math.prod(array.shape[axis] for axis in axes) for axes in (shared, free, summed)]
-        matrices.append(lax.transpose(array, [*shared, *free, *summed]).reshape(sizes))
-    return lax.reduce_sum(matrices[0][:, :, None] * matrices[1][:, None], [3]).reshape(
-        shape_of(dot.outvars[0])
-    )

@@ -13,6 +13,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
+from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._ir.retracing import split
 from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.fence import fence, fence_p, fenced, unchanged
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
@@ -79,7 +81,7 @@ def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
 def plan_reads_first(context: Context, judge: Judge) -> Plan:
     """Holds each small read in memory, and makes the update wait for it."""
     held: dict[Var, JaxprEqn] = {}
-    waiting: dict[Var, tuple[Update, list[Var]]] = {}
+    plan: Plan = {}
     for update in judge.updates(context):
         readers = [eqn for eqn in context.consumers(update.operand) if eqn is not update.eqn]
         if not readers or context.is_output(update.operand) or _has_later_reader(update.eqn, context):
@@ -101,20 +103,42 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
         ):
             held.update({eqn.outvars[0]: eqn for eqn in escaping if eqn.primitive.name in _FUSED_READS})
             held.update({producer.outvars[0]: producer} if producer and is_rewritten else {})
-            waiting[update.eqn.outvars[0]] = update, [_used_result(eqn, context) for eqn in escaping]
-    plan: Plan = {
-        var: Replacement(functools.partial(_update_after, update), [*update.operands, *reads])
-        for var, (update, reads) in waiting.items()
-    }
+            # Values that read the operand on their own must be computed first as well.
+            count = 1 if judge.on_cpu and len(escaping) == len(readers) else len(update.operands)
+            operands = [*update.operands, *(_used_result(eqn, context) for eqn in escaping)]
+            plan[update.result] = Replacement(functools.partial(_update_after, update, count), operands)
     for var, eqn in held.items():
         plan[var] = fenced(plan.get(var) or unchanged(eqn))
     return plan
 
 
-def _update_after(update: Update, *operands: Array) -> Array:
-    count = len(update.operands)
-    has_reads = len(operands) > count
-    return update.apply(*(fence_p.bind(*operands) if has_reads else operands)[:count])
+def plan_held_reads(context: Context, judge: Judge) -> Plan:
+    """An elementwise pass can overwrite a carry only if it does not read a row or column of it as well."""
+    plan: Plan = {}
+    jaxpr = context.jaxpr.jaxpr
+    for carry, new in zip(jaxpr.invars[len(context.invariants) :], jaxpr.outvars, strict=False):
+        if dataflow.carry_number(carry, context) is None or not is_plain_array(carry.aval):
+            continue
+        reads = [eqn for eqn in context.consumers(carry) if eqn.primitive.name not in dataflow.ELEMENTWISE]
+        if not reads or not all(
+            eqn.primitive.name in dataflow.READS and dataflow.is_small_reader(eqn, carry) for eqn in reads
+        ):
+            continue
+        new = dataflow.strip(new, UPDATES | {"fence"}, context)
+        fused = {id(eqn) for eqn in dataflow.expression(new, carry, context).self_reads}
+        if fused.isdisjoint(map(id, reads)) or fused.issubset(map(id, reads)):
+            continue
+        if judge.would_accept([carry], cost.updates.holding_reads(carry, reads), context):
+            judge.record("hold_reads", reads[0])
+            plan.update({eqn.outvars[0]: fenced(unchanged(eqn)) for eqn in reads})
+    return plan
+
+
+def _update_after(update: Update, count: int, *operands: Array) -> Array:
+    """``update``, whose first ``count`` operands wait for the reads that follow its own."""
+    own, reads = split(operands, len(update.operands))
+    own[:count] = fence_p.bind(*own[:count], *reads)[:count] if reads else own[:count]
+    return update.apply(*own)
 
 
 def _used_result(eqn: JaxprEqn, context: Context) -> Var:

@@ -15,6 +15,8 @@ from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.context import MAX_FOLDED_ELEMENTS
 from jax_clusterjit._passes.scatter.update import Update, has_static_shape, shape_of, size_of
 
+_MAX_ROUNDS = 8
+
 Box = tuple[range, ...]
 """A slice with a positive step for each axis."""
 
@@ -33,6 +35,8 @@ class Write:
     arrange: Callable[[Array], Array]
     point_axes: tuple[int, ...] = ()
     points: np.ndarray | None = None
+    # The most values that it combines into one element.
+    rounds: int = 1
 
 
 def sizes(box: Box) -> tuple[int, ...]:
@@ -79,7 +83,7 @@ def box_read(eqn: JaxprEqn) -> Box | None:
 
 
 def locate(update: Update, context: Context) -> Write | None:
-    """``update`` as a `Write`, if its indices are constants and it treats no element twice."""
+    """``update`` as a `Write`, if its indices are constants and treat no element more than a few times."""
     if not size_of(update.values) or not size_of(update.operand):
         return None
     columns = _index_columns(update, context)
@@ -133,11 +137,14 @@ def _as_points(update: Update, box: Box, varying: dict[int, np.ndarray], fits: n
     flat = np.where(fits, np.ravel_multi_index(tuple(varying.values()), extents), -1)
     points = np.broadcast_to(flat, update.batch).ravel()
     # Of several values for one element, a set keeps the last. Any other combiner needs them all.
-    if not update.is_set and np.bincount(points + 1)[1:].max(initial=0) > 1:
+    rounds = 1 if update.is_set else int(np.bincount(points + 1)[1:].max(initial=1))
+    if rounds > _MAX_ROUNDS:
         return None
     box = tuple(range(update.shape[axis]) if axis in varying else span for axis, span in enumerate(box))
     shape = (update.count, *(len(span) for axis, span in enumerate(box) if axis not in varying))
-    return Write(update, box, lambda values: update.windows(values).reshape(shape), tuple(varying), points)
+    return Write(
+        update, box, lambda values: update.windows(values).reshape(shape), tuple(varying), points, rounds
+    )
 
 
 def _index_columns(update: Update, context: Context) -> list[np.ndarray] | None:

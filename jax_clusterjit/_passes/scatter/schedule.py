@@ -23,6 +23,7 @@ from jax_clusterjit._passes.scatter import (
     normal_form,
     ordering,
     shared_pads,
+    short_axes,
     streaming,
     unrolling,
 )
@@ -36,7 +37,7 @@ SUBJECTS = UPDATES | LOOPS
 
 
 def subjects(target: Target) -> frozenset[str]:
-    return SUBJECTS if target.is_cuda or (target.is_cpu and _compat.SPLITS_SMALL_LOOPS) else UPDATES
+    return SUBJECTS if target.is_cuda or target.is_cpu else UPDATES
 
 
 class Pass(NamedTuple):
@@ -44,6 +45,8 @@ class Pass(NamedTuple):
     rule: Rule
     # What to do with each jaxpr afterwards, in place of removing its dead code.
     finish: Callable[[ClosedJaxpr], ClosedJaxpr] | None = None
+    # The primitives for which it also enters bodies that have no `subjects`.
+    seeks: frozenset[str] = frozenset()
 
 
 def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) -> list[Pass]:
@@ -102,11 +105,14 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
             on_updates(in_place.write_in_place),
             on_updates(ordering.hold_result),
             *reordering,
+            on_updates(dynamic.scatter_to_slice),
+            on_updates(dynamic.flatten_indices),
             on_equations(unrolling.double_buffer),
         ]
-        last.insert(0, on_jaxprs(shared_pads.plan_shared_pads))
+        last[:0] = on_jaxprs(shared_pads.plan_shared_pads), on_jaxprs(ordering.plan_held_reads)
         if _compat.SPLITS_SMALL_LOOPS and not target.exported:
             last.append(on_jaxprs(kernels.plan_kernels))
+        last.append(on_equations(short_axes.fuse_short_axes)._replace(seeks=short_axes.SUBJECTS))
     return [*first, *(on_any_update if contains(program, UPDATES) else ()), *last]
 
 

@@ -27,11 +27,17 @@ def plan_shared_pads(context: Context, judge: Judge) -> Plan:
     steps = [pads for pads in groups.values() if len(pads) > 1]
     for pads in steps:
         # XLA fuses pads into their sum. It holds each only if it repeats that sum in a next step's pads.
-        if len(steps) < 2 or not dataflow.fuses_badly(pads[0].outvars[0], context, outputs_may_fuse=False):
+        are_held = len(steps) > 1 and dataflow.fuses_badly(
+            pads[0].outvars[0], context, outputs_may_fuse=False
+        )
+        if not (are_held or cost.updates.are_slow_to_fuse([eqn.params["padding_config"] for eqn in pads])):
             continue
         configs = {eqn.params["padding_config"] for eqn in pads}
         widest = [tuple(map(max, zip(*axis, strict=True))) for axis in zip(*configs, strict=True)]
-        estimate = cost.updates.shared_pad(pads[0].invars[0], configs, widest)
+        # In a loop, the pad mostly takes the place of a copy of the carry.
+        estimate = cost.updates.shared_pad(
+            pads[0].invars[0], configs, widest, are_held or cost.trips(context) > 1
+        )
         if judge.would_accept(pads[0].invars, estimate, context) and len(configs) > 1:
             for eqn in pads:
                 judge.record("share_pads", eqn)

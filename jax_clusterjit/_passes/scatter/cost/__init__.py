@@ -4,7 +4,7 @@ Times are nanoseconds, fitted to ``benchmarks/sweep.py``. Only their ratios matt
 and the other modules are for two x86 cores.
 """
 
-from jax_clusterjit._passes.scatter.cost import chains, gpu, loops, updates
+from jax_clusterjit._passes.scatter.cost import chains, gpu, libraries, loops, updates
 from jax_clusterjit._passes.scatter.cost.machine import Estimate, is_tiny, trips
 
 MARGIN = 1.2  # The speed-up that an estimate must promise.
@@ -19,6 +19,7 @@ __all__ = [
     "chains",
     "gpu",
     "is_tiny",
+    "libraries",
     "loops",
     "trips",
     "updates",

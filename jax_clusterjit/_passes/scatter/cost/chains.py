@@ -30,6 +30,7 @@ from jax_clusterjit._passes.scatter.update import Update, size_of
 _MAX_SELECTS = 32  # More would take long to compile.
 _MIN_GATHERED_WRITES = 12
 _BRANCH = 0.1  # For each element.
+_VIEWS = dataflow.RESHAPES | {"convert_element_type"}
 
 
 def rank_forms(
@@ -100,7 +101,7 @@ class _Tally:
     def _add_to_forms(self, write: Write, work: dataflow.Expression, arithmetic: float) -> None:
         update, launch = write.update, launch_time(self.context)
         payload = byte_count(update, size_of(update.values))
-        if any(eqn.primitive.name == "concatenate" for eqn in work.eqns):
+        if _is_rolled(work) and not _is_rolled_again(update.values, work, self.context):
             self.rolled_bytes += payload
             self.most_rolled_bytes = max(self.most_rolled_bytes, payload)
         # LLVM gives up on a loop with several pads along its innermost axis.
@@ -126,7 +127,9 @@ class _Tally:
                 extra = byte_count(first, size)  # XLA's pad needs no buffer, but a held form does.
         is_carried = dataflow.carry_number(first.operand, self.context) is not None
         # XLA spreads a fused loop over threads, where the writes stayed on one. Waking them takes time.
-        base = launch + WAKE_THREADS * min(1.0, size / 20_000)
+        wake = WAKE_THREADS * min(1.0, size / 20_000)
+        before += wake * self.is_pad
+        base = launch + wake
         base += stream * (1.5 if is_carried and self.reads_operand else 1.0)
         afters = {}
         if length <= _MAX_SELECTS:
@@ -142,7 +145,7 @@ class _Tally:
 
     def _select_slowdown(self) -> float:
         if self.first.dtype.kind == "c":
-            return 10.0
+            return 30.0
         # Before JAX 0.12, a select that overwrites its own operand is often left unvectorised.
         is_scalar = not (self.needs_copy or self.reads_operand) and _compat.JAX_VERSION < (0, 12)
         return 2.5 if is_scalar or pass_time(self.first) < STREAM * PARALLEL_BYTES else 1.0
@@ -166,11 +169,22 @@ def unvectorised(form: str, writes: Sequence[Write], context: Context) -> list[A
     has_gather = form == "gather" or any(write.points is not None for write in writes)
     operands = [(writes[0].update.operand, has_gather)]
     operands += [(w.update.values, has_gather or form != "select" or _is_stretched(w)) for w in writes]
-    return [
-        held
-        for atom, is_branched in operands
-        for held in _slow_parts(atom, dataflow.expression(atom, None, context), is_branched)
-    ]
+    held = []
+    for atom, is_branched in operands:
+        work = dataflow.expression(atom, None, context)
+        held += _slow_parts(atom, work, is_branched)
+        held += [dataflow.strip(atom, _VIEWS, context)] * _is_rolled_again(atom, work, context)
+    return held
+
+
+def _is_rolled(work: dataflow.Expression) -> bool:
+    return any(eqn.primitive.name == "concatenate" for eqn in work.eqns)
+
+
+def _is_rolled_again(values: Atom, work: dataflow.Expression, context: Context) -> bool:
+    """Whether the values are a step of a recurrence, all of which XLA would repeat for each later step."""
+    readers = context.consumers(dataflow.strip(values, _VIEWS, context))
+    return _is_rolled(work) and sum(eqn.primitive.name == "slice" for eqn in readers) > 1
 
 
 def _slow_parts(atom: Atom, work: dataflow.Expression, is_branched: bool) -> list[Atom]:
@@ -193,7 +207,7 @@ def _layer(write: Write, arithmetic: float) -> float:
         if len(span) == 1:
             # LLVM unrolls a short innermost extent, and the compare folds away.
             is_unrolled = inner * shape[axis] <= 32
-            per_element += 0.005 if is_unrolled else 0.04
+            per_element += 0.005 if is_unrolled else 0.04 if inner < 32 else 0.015
             repeats *= 1 if is_unrolled else shape[axis]
         elif inner >= 8:
             per_element += 0.015
@@ -203,6 +217,6 @@ def _layer(write: Write, arithmetic: float) -> float:
             per_element += 0.1 if span.step <= 4 else 0.4
     if write.points is not None:
         inner = math.prod(shape[write.point_axes[-1] + 1 :])
-        per_element += GATHERED / min(inner, 8)
-        repeats *= size / size_of(write.update.values)
+        per_element += write.rounds * GATHERED / min(inner, 8)
+        repeats *= write.rounds * size / size_of(write.update.values)
     return per_element * size + arithmetic * repeats

@@ -52,6 +52,8 @@ def _work(eqn: JaxprEqn) -> _Work:
     if name in dataflow.HASHES:
         size = dataflow.touched(eqn)
         return _Work(60 if size > 8 else 3, 10 * size, 10 * size)
+    if name == "fence":
+        return _Work(1)
     if update := Update.of(eqn):
         work = _pass_over(update.values, dataflow.touched(eqn))
         return work if update.count == 1 else _Work(1, work.elements, work.elements, update.count)

@@ -77,6 +77,24 @@ def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
     return Estimate(before, turns * 0.5 * size)
 
 
+def one_window(update: Update) -> Estimate:
+    """XLA joins the indices in one kernel and tests them in another. Many kernels need its scheduler."""
+    return Estimate(in_place(update) / 10 + 300, in_place(update) / 10 + 100)
+
+
+def flat_indices(update: Update) -> Estimate:
+    """XLA interleaves the components of the indices in memory, and then tests each.
+
+    The reshapes of the operand may cost it a copy, or keep it from fusing.
+    """
+    components = len(update.indexed_axes) + len(update.lanes)
+    moved = STREAM * byte_count(update, size_of(update.values))
+    return Estimate(
+        moved + (0.6 + 1.1 * components) * update.count,
+        moved + 1.7 * update.count + 3 * pass_time(update) + WAKE_THREADS,
+    )
+
+
 def index_major(update: Update) -> Estimate:
     """Two transposes of the operand buy windows that are written as vectors."""
     window, size = math.prod(update.window), size_of(update.values)
@@ -103,12 +121,22 @@ def streaming(update: Update, eqns: Sequence[JaxprEqn], sliced: Sequence[Atom]) 
 
 def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
     """Fences, and reads that no longer fuse, in place of a copy of the operand."""
-    if not reads:  # With no read that outlives the write, XLA copies only sometimes, and only before 0.12.
-        return Estimate(pass_time(update) * (_compat.JAX_VERSION < (0, 12)), 5000.0)
+    if not reads:  # With no read that outlives the write, XLA copies only sometimes.
+        return Estimate(pass_time(update), 5000.0)
+    launch = 120.0 if trips(context) > 1 else WAKE_THREADS / 2  # Outside a loop, kernels run side by side.
+    return Estimate(pass_time(update), _holding_reads(reads, launch))
+
+
+def holding_reads(carry: Atom, reads: Sequence[JaxprEqn]) -> Estimate:
+    """A pass into a second buffer and a copy back, against a pass in place."""
+    stream = STREAM * size_of(carry) * dtype_of(carry).itemsize
+    return Estimate(2 * stream, stream + _holding_reads(reads, 120.0))
+
+
+def _holding_reads(reads: Sequence[JaxprEqn], launch: float) -> float:
     results = [eqn.outvars[0] for eqn in reads]
     columns = sum(size_of(var) for var in results if shape_of(var)[-1:] == (1,))
-    launch = 120.0 if trips(context) > 1 else WAKE_THREADS / 2  # Outside a loop, kernels run side by side.
-    return Estimate(pass_time(update), launch + holding(results, 120.0) + SCATTERED * columns)
+    return launch + holding(results, 120.0) + SCATTERED * columns
 
 
 def holding_values(update: Update, work: dataflow.Expression) -> Estimate:
@@ -127,7 +155,8 @@ def opaque_indices(update: Update) -> Estimate:
     """XLA's loop skips the lines that miss the window, but tests each element of the others."""
     # LLVM unrolls short axes, so a line runs along the last of the long ones.
     axis = max((axis for axis, size in enumerate(update.shape) if size > 16), default=0)
-    is_partial = size_of(update.values) > 1 and update.window[axis] < update.shape[axis]
+    # It peels off a single element that the window leaves out.
+    is_partial = size_of(update.values) > 1 and update.window[axis] < update.shape[axis] - 1
     tested = math.prod(update.window[:axis] + update.shape[axis:]) if is_partial else 0
     return Estimate(in_place(update) + 0.3 * tested, in_place(update) + 500)
 
@@ -140,15 +169,20 @@ def shifting(update: Update, is_gathered: bool, context: Context) -> Estimate:
     return Estimate(before + WAKE_THREADS * is_gathered, 1.5 * pass_time(update) + WAKE_THREADS)
 
 
-def shared_pad(array: Atom, paddings: Collection[Padding], widest: Padding) -> Estimate:
+def shared_pad(array: Atom, paddings: Collection[Padding], widest: Padding, is_free: bool) -> Estimate:
     """A pass for each pad, against one and a few more loads in the loop that sums them."""
 
     def one_pass(padding: Padding) -> float:
         extents = (low + size + high for size, (low, high, _) in zip(shape_of(array), padding, strict=True))
         return 500 + STREAM * math.prod(extents) * dtype_of(array).itemsize
 
-    before = sum(map(one_pass, paddings))
-    return Estimate(before, 1.3 * one_pass(widest) + 0.25 * before + 2000)
+    before, extra = sum(map(one_pass, paddings)), size_of(array) * dtype_of(array).itemsize
+    return Estimate(before, 1.3 * one_pass(widest) + 0.25 * before + 2000, 0 if is_free else extra)
+
+
+def are_slow_to_fuse(paddings: Collection[Padding]) -> bool:
+    """From JAX 0.12, a loop with several pads along its innermost axis is not vectorised."""
+    return _compat.JAX_VERSION >= (0, 12) and len({tuple(padding[-1:]) for padding in paddings}) > 2
 
 
 def is_widened(update: Update) -> bool:

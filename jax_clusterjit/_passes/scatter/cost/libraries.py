@@ -1,0 +1,47 @@
+"""Estimates for what XLA hands to a library, against a fused loop of its own."""
+
+import math
+
+from jax.extend.core import JaxprEqn
+
+from jax_clusterjit import _compat
+from jax_clusterjit._passes.scatter import dataflow
+from jax_clusterjit._passes.scatter.cost.machine import WAKE_THREADS, Estimate
+from jax_clusterjit._passes.scatter.update import shape_of, size_of
+
+LIBRARY_ELEMENTS = 4096  # From this size XLA hands a reduction to the library.
+
+_VECTOR = 8  # The library is slow along an axis that does not fill one.
+_TERM = 0.2  # For each term of a fused loop.
+_UNROLLED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in memory.
+
+
+def reduction(eqn: JaxprEqn) -> Estimate:
+    shape, axes, size = shape_of(eqn.invars[0]), eqn.params["axes"], size_of(eqn.invars[0])
+    terms = size // size_of(eqn.outvars[0])
+    if size < LIBRARY_ELEMENTS or not 1 < terms <= _UNROLLED_TERMS:
+        return Estimate(1, 1)
+    inner = math.prod(shape[max(axes) + 1 :])
+    if _compat.JAX_VERSION < (0, 11) and inner >= 4000:  # It splits long columns badly between threads.
+        return Estimate(1.5 * size, _fused(size))
+    return Estimate(3.2 * size / terms * (inner < _VECTOR), _fused(size))
+
+
+def product(dot: JaxprEqn) -> Estimate:
+    (summed, _), (shared, _) = dot.params["dimension_numbers"]
+    terms, batch = (math.prod(shape_of(dot.invars[0])[axis] for axis in axes) for axes in (summed, shared))
+    rows, columns = (size_of(atom) // (batch * terms) for atom in dot.invars)
+    after = _fused(dataflow.touched(dot))
+    if not 1 < terms <= _UNROLLED_TERMS or columns >= _VECTOR:
+        return Estimate(after, after)
+    if rows == columns == 1:
+        return Estimate(5.0 * batch * (batch * terms >= LIBRARY_ELEMENTS), after)
+    if _compat.JAX_VERSION >= (0, 12):
+        return Estimate(after, after)
+    if batch > 1 and 4 <= terms < _VECTOR and 1 < rows < _VECTOR and columns > 1:  # A call for each matrix.
+        return Estimate(600.0 * batch, after)
+    return Estimate({1: 1.5, 4: 3.0}.get(columns, 10.0) * batch * rows, after)
+
+
+def _fused(terms: int) -> float:
+    return 500 + _TERM * terms + WAKE_THREADS * min(1.0, terms / 100_000)

@@ -1,0 +1,71 @@
+"""Sums and products along short axes stay in XLA's own loops.
+
+XLA hands them to a library that is made for long rows. Between the updates of a simulation, a sum over
+three components or nine directions then takes longer than all the rest.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jax_clusterjit import _compat
+from jax_clusterjit._ir import Context, Replacement
+from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._passes.scatter import cost
+from jax_clusterjit._passes.scatter.judge import Judge
+from jax_clusterjit._passes.scatter.update import dtype_of, shape_of, size_of
+
+SUBJECTS = frozenset({"dot_general", "reduce_sum"})
+
+
+def fuse_short_axes(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    """A sum is a ``reduce`` that subtracts the negated terms, and a matrix product is a sum of products."""
+    name = eqn.primitive.name
+    if name == "reduce_sum" and _has_plain_floats(eqn):
+        estimate, compute = (
+            cost.libraries.reduction(eqn),
+            functools.partial(_sum, eqn.params["axes"]),
+        )
+    elif name == "dot_general" and is_plain_product(eqn):
+        estimate, compute = cost.libraries.product(eqn), functools.partial(sum_of_products, eqn)
+    else:
+        return None
+    if not context.depends_on_inputs(eqn.outvars[0]) or not judge.would_accept(eqn.invars, estimate, context):
+        return None
+    judge.record("fuse_short_axes", eqn)
+    return Replacement(compute, eqn.invars)
+
+
+def is_plain_product(dot: JaxprEqn) -> bool:
+    """Whether ``dot`` is of floats of one width, and names no algorithm."""
+    return _has_plain_floats(dot) and isinstance(dot.params["precision"], tuple | None)
+
+
+def sum_of_products(dot: JaxprEqn, *operands: Array) -> Array:
+    """A matrix product on arrays with the axes (batch, rows, terms, columns)."""
+    contracted, batch = dot.params["dimension_numbers"]
+    matrices = []
+    for array, summed, shared in zip(operands, contracted, batch, strict=True):
+        free = [axis for axis in range(array.ndim) if axis not in (*summed, *shared)]
+        groups = (shared, summed, free) if matrices else (shared, free, summed)
+        sizes = [math.prod(array.shape[axis] for axis in axes) for axes in groups]
+        matrices.append(lax.transpose(array, [axis for axes in groups for axis in axes]).reshape(sizes))
+    terms = matrices[0][..., None] * matrices[1][:, None]
+    return _sum([2], terms).reshape(shape_of(dot.outvars[0]))
+
+
+def _sum(axes: Sequence[int], array: Array) -> Array:
+    """Spelled so that XLA does not offer it to the library."""
+    array, start = _compat.vary_together(array, np.zeros((), array.dtype))
+    return lax.reduce(array, start, lambda total, term: lax.sub(total, lax.neg(term)), axes)
+
+
+def _has_plain_floats(eqn: JaxprEqn) -> bool:
+    atoms = (*eqn.invars, *eqn.outvars)
+    if not all(is_plain_array(atom.aval) and size_of(atom) for atom in atoms):
+        return False
+    return {dtype_of(atom).name for atom in atoms} in ({"float32"}, {"float64"})
