@@ -72,8 +72,9 @@ def _reduce_precision(op: Op, *, exponent_bits: int, mantissa_bits: int) -> Kern
     def reduce(x: Any) -> Any:
         y = x.astype(np.float64)
         if mantissa_bits < own.nmant:
-            step = np.maximum(np.frexp(y)[1] - 1, own.minexp) - mantissa_bits
-            y = np.ldexp(np.rint(np.ldexp(y, -step)), step)
+            step = (np.frexp(y)[1] - 1).clip(own.minexp) - mantissa_bits
+            y = np.ldexp(y, -step)
+            y = np.ldexp(y.round(), step)
         if exponent_bits < own.nexp:
             y = np.where(abs(y) >= 2.0 ** (largest_exponent + 1), y * np.inf, y)
             y = np.where(abs(y) < 2.0 ** (1 - largest_exponent), y * 0, y)

@@ -133,8 +133,12 @@ def _integer_pow(op: Op, *, y: int) -> Kernel:
 
 
 def _pow(op: Op) -> Kernel:
+    def on_integers(x: Any, y: Any) -> Any:
+        exponent: Any = np.where(y < 0, y & 1, y)
+        return np.where((y < 0) & (abs(x) != 1), 0, x**exponent)
+
     if op.dtype.kind in "iu":
-        return lambda x, y: np.where((y < 0) & (abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+        return on_integers
     return np.power if op.operands[1].dtype == op.dtype else lambda x, y: np.power(x, y.astype(op.dtype))
 
 
@@ -152,8 +156,10 @@ def _logistic(op: Op) -> Kernel:
     def in_place(x: Any) -> Any:
         if not x.ndim:
             return one / (one + np.exp(-x))
-        y = np.negative(x, out=None if op.into is None else x)
-        return np.reciprocal(np.add(np.exp(y, out=y), one, out=y), out=y)
+        y: Any = np.negative(x, out=None if op.into is None else x)
+        np.exp(y, out=y)
+        y += one
+        return np.reciprocal(y, out=y)
 
     return in_place
 
