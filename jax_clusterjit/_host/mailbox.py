@@ -100,8 +100,13 @@ class Mailbox:
         """Queues the records of every call that has been dispatched."""
         if not self._packed:
             return
-        for rows, _, _ in self._packed.copy():
-            if not _is_ready(rows):
+        outputs = [rows for rows, _, _ in self._packed.copy() if type(rows) is not np.ndarray]
+        # On an accelerator, copies that are under way together take little longer than one.
+        with jax.transfer_guard_device_to_host("allow"), contextlib.suppress(jax.errors.JaxRuntimeError):
+            for rows in outputs:
+                rows.copy_to_host_async()
+        for rows in outputs:
+            if not rows.is_ready():
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     rows.block_until_ready()
         with self._lock:

@@ -6,7 +6,7 @@ import pathlib
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,8 +31,9 @@ class Instruction(NamedTuple):
 
 def measure(run: Callable[[], Any], times: int) -> Iterator[tuple["Module", dict[str, float]]]:
     """Each module that XLA executes in so many calls of ``run``, and the mean seconds of its instructions."""
-    for (name, program_id), seconds in _trace(run, times).items():
-        module = Module(_module_text(name, program_id))
+    taken: list[Any] = []
+    for (_, name), seconds in sorted(_trace(run, times).items(), reverse=True):
+        module = _find_module(name, seconds, taken)
         # The time of a loop is that of the instructions in it.
         yield (
             module,
@@ -40,7 +41,8 @@ def measure(run: Callable[[], Any], times: int) -> Iterator[tuple["Module", dict
         )
 
 
-def _trace(run: Callable[[], Any], times: int) -> dict[tuple[str, int], dict[str, float]]:
+def _trace(run: Callable[[], Any], times: int) -> dict[tuple[int, str], dict[str, float]]:
+    """By the id and name of a module, the seconds of its instructions."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
     with tempfile.TemporaryDirectory() as folder:
@@ -55,7 +57,7 @@ def _trace(run: Callable[[], Any], times: int) -> dict[tuple[str, int], dict[str
             if event.name.startswith("end: "):  # An operation on a thread pool ends after its own event.
                 ended[stats.get("_c")] = event.start_ns
             elif "hlo_op" in stats:
-                module = stats["hlo_module"], stats.get("program_id")
+                module = stats.get("program_id", 0), stats["hlo_module"]
                 started.append((module, stats["hlo_op"], stats.get("_p", -1), event.start_ns, event.end_ns))
     seconds: dict[Any, Any] = collections.defaultdict(lambda: collections.defaultdict(float))
     for module, operation, link, start, end in started:
@@ -63,32 +65,16 @@ def _trace(run: Callable[[], Any], times: int) -> dict[tuple[str, int], dict[str
     return seconds
 
 
-def _module_text(name: str, program_id: int) -> str:
+def _find_module(name: str, instructions: Collection[str], taken: list[Any]) -> "Module":
+    """The newest that fits and is not ``taken``. A GPU's modules do not keep the ids that events give."""
     backends = jax.extend.backend.backends().values()
     for executable in (executable for backend in backends for executable in backend.live_executables()):
-        for module in executable.hlo_modules():
-            if module.name == name and _module_id(module.as_serialized_hlo_module_proto()) == program_id:
-                return module.to_string()
-    return ""
-
-
-def _module_id(proto: bytes) -> int:
-    """Field 5 of a serialised ``HloModuleProto``. The fields before it are all length-delimited."""
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        value = shift = 0
-        while True:
-            byte, position = proto[position], position + 1
-            value, shift = value | (byte & 127) << shift, shift + 7
-            if byte < 128:
-                return value
-
-    while (field := varint() >> 3) < 5:
-        length = varint()
-        position += length
-    return varint() if field == 5 else 0
+        for compiled in () if executable in taken else executable.hlo_modules():
+            module = Module(compiled.to_string() if compiled.name == name else "")
+            if module.instructions.keys() >= set(instructions):
+                taken.append(executable)
+                return module
+    return Module("")
 
 
 class Module:

@@ -1,9 +1,11 @@
 """`verify`: the compiled, rewritten function beside the interpreter on the untouched program."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
@@ -49,13 +51,19 @@ def verify(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificatio
     >>> report.errors
     {'result': 0.0}
 
-    The function runs on both, so its effects happen twice.
+    The function runs on both, so its effects happen twice. On an accelerator, products are computed at
+    full precision unless an operation asks for another.
 
     Raises:
         AssertionError: If a result differs by more than rounding can explain. The message names the
             element, both values, and the first line at which the two runs part.
     """
-    subject = Subject.of(fun, args, kwargs)
+    is_exact = jax.default_backend() == "cpu"  # An accelerator rounds the factors of a product.
+    with contextlib.nullcontext() if is_exact else jax.default_matmul_precision("highest"):
+        return _verify(Subject.of(fun, args, kwargs))
+
+
+def _verify(subject: Subject) -> Verification:
     program = subject.program().require_values("verify")
     reference = Reference(program)
     leaves = by_path("result", subject.run())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jax_clusterjit as cj
-from tests.dynamic.oracle import array, assert_same, check
+from tests.dynamic.oracle import array, assert_same, check, fallbacks
 
 ROWS = np.array([0, 5, -1, 7, 12, -9, 31, 40, 2, 2])
 KERNEL = np.arange(18, dtype=np.float32).reshape(2, 3, 3) / 9 - 1
@@ -185,6 +185,14 @@ STEPS = [
     lambda x: x[ranks(x)],
     lambda x: lax.scan(lambda c, row: (row, jnp.minimum(c, row)), x[0], x, reverse=True)[1],
 ]
+
+
+def test_top_k_ranks_negative_nans_and_infinities_above_the_padding():
+    x = np.array([-np.nan, 2, -np.inf, -np.nan, -0.0, -np.inf], np.float32)
+    top = cj.jit(lambda x: lax.top_k(x, 5), dynamic_shapes=("n",))
+    assert top(x)[1].tolist() == [1, 4, 2, 5, 0] and not fallbacks(top, x)
+    x = array("8, n", {"n": 1500}, 0)
+    assert_same(cj.jit(lambda x: lax.top_k(x, 5), dynamic_shapes=("_, n",))(x), lax.top_k(x, 5))
 
 
 @settings(max_examples=12)

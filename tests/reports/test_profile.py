@@ -77,6 +77,16 @@ def test_operations_whose_metadata_xla_drops_keep_their_lines():
     assert all(row.source != "unknown:0" for row in rows)
 
 
+def test_clusters_that_compile_alike_keep_their_own_lines():
+    def fun(x):
+        y = jnp.sin(jnp.cos(x) * 2 + 1)  # before
+        np.asarray(y)
+        return jnp.sin(jnp.cos(y[:2]) * 3 + 1)  # after
+
+    rows = cj.profile(cj.jit(fun, must_compile=False), jnp.asarray(X)).rows
+    assert {row.source for row in rows} == {line_of(fun, "before"), line_of(fun, "after")}
+
+
 def test_twin_functions_keep_their_own_lines():
     def fun(x):
         return jnp.cos(x)

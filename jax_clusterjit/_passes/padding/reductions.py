@@ -68,13 +68,23 @@ def _last_key(dtype: Any) -> Any:
 
 @rule("top_k")
 def _top_k(op: Op, x: Any) -> Any:
-    """Floats are ranked by their bits, and the least is the NaN with every bit set."""
-    least = extreme(x.dtype, -1)
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        op.require(x.dtype.itemsize > 1, "its dtype has no least value")
-        least = np.array(-1, f"i{x.dtype.itemsize}").view(x.dtype)
+    """A negative NaN ranks below the padding. The padding cannot be one: a GPU's kernel mishandles it."""
     op.require(op.params.get("is_stable", True), "an unstable choice could pick the padding")
-    return op.bind(op.mask(x, op.shapes[0], [op.params.get("axis", -1) % x.ndim], least))
+    axis, is_float = op.params.get("axis", -1) % x.ndim, jnp.issubdtype(x.dtype, jnp.floating)
+    op.require(not is_float or x.dtype.itemsize > 1, "its dtype has no least value")
+
+    def top(x: Any) -> Any:
+        return op.bind(op.mask(x, op.shapes[0], [axis], extreme(x.dtype, -1)))
+
+    def by_bits() -> Any:
+        bits = x.view(f"i{x.dtype.itemsize}")
+        _, indices = top(jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits))
+        return [jnp.take_along_axis(x, indices, axis), indices]
+
+    values, indices = top(x)
+    if not is_float:
+        return values, indices
+    return lax.cond(jnp.isneginf(values).any(), by_bits, lambda: [values, indices])
 
 
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")

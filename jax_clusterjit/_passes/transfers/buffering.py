@@ -188,8 +188,8 @@ def _after(count: Any, values: Values) -> Values:
     arrays = [number for number, aval in enumerate(types) if is_plain_array(aval) and aval.size]
     if arrays:
         number = min(arrays, key=lambda n: (not isinstance(values[n], _compat.Tracer), types[n].size))
-        is_ready = _compat.assume_invariant(count >= 0)
-        values[number] = jnp.where(is_ready, values[number], jnp.zeros_like(values[number]))
+        count = _compat.assume_invariant(count)
+        values[number] = jnp.where(count >= 0, values[number], lax.full_like(values[number], count))
     return values
 
 
