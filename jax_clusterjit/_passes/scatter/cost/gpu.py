@@ -54,9 +54,12 @@ def rank_forms(
         before += _in_place(update) + sum(_LAUNCH + 2 * _BYTE * size for size in shifted)
         copied = max(copied, sum(shifted))
     is_pad = dataflow.uniform_value(first.operand, context) is not None
+    if any(write.rounds > 1 for write in writes):
+        return []  # The device adds these atomically.
     if is_fused and (is_pad or not copied) and all(write.update.count == 1 for write in writes):
         return []  # XLA computes these within their readers.
-    passes = {"select": 0.9 + 0.12 * length} if length <= _MAX_SELECTS else {}
+    tables = sum(write.points is not None for write in writes)
+    passes = {"select": 0.9 + 0.12 * length + 0.5 * tables} if length <= _MAX_SELECTS else {}
     passes |= {"concatenate": 1.6 + is_fused} if length > 4 else {}
     passes |= {"gather": 3.0} if length > _MAX_SELECTS else {}
     # A fused loop cannot overwrite an array that it reads out of order.
