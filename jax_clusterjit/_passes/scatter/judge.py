@@ -102,8 +102,15 @@ class Judge:
                 self.record(rule, update.eqn)
         return not objection
 
-    def would_accept(self, operands: Sequence[Atom], estimate: cost.Estimate, context: Context) -> bool:
-        return not self._objection(operands, estimate, context)
+    def would_accept(
+        self,
+        operands: Sequence[Atom],
+        estimate: cost.Estimate,
+        context: Context,
+        *,
+        keeps_shardings: bool = False,
+    ) -> bool:
+        return not self._objection(operands, estimate, context, keeps_shardings)
 
     def record(self, rule: str, eqn: JaxprEqn) -> None:
         self._verdicts[id(eqn.source_info)] = _Verdict(eqn, None)
@@ -130,7 +137,7 @@ class Judge:
         operands: Sequence[Atom],
         estimate: cost.Estimate,
         context: Context,
-        keeps_shardings: bool = False,
+        keeps_shardings: bool,
     ) -> str | None:
         if (self.is_partitioned(context) and not keeps_shardings) or any(
             is_explicitly_sharded(atom.aval) for atom in operands

@@ -52,7 +52,8 @@ def expose_lane_selects(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
     carries = zip(body.jaxpr.invars[eqn.params["body_nconsts"] :], body.jaxpr.outvars, strict=True)
     buffers = filter(None, (updates_between(old, new, inside) for old, new in carries if lane_axes))
     if not any(
-        judge.would_accept(updates[0].operands, judge.model.masking(updates), inside) for updates in buffers
+        judge.would_accept(updates[0].operands, judge.model.masking(updates), inside, keeps_shardings=True)
+        for updates in buffers
     ):
         return None
 
@@ -77,7 +78,11 @@ def mask_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
     if not chain:
         return _undo_update(eqn, context, judge)
     updates = [update for update, _ in chain]
-    if not judge.accepts("mask_the_update", updates, judge.model.masking(updates), context):
+    # A scatter that only gets other indices is split over devices as it was.
+    same = all(_masks_whole_windows(update, guard.axes) for update, guards in chain for guard in guards)
+    if not judge.accepts(
+        "mask_the_update", updates, judge.model.masking(updates), context, keeps_shardings=same
+    ):
         return None
     atoms = [atom for update, guards in chain for atom in (*update.operands[1:], *(g.which for g in guards))]
 

@@ -1,4 +1,4 @@
-"""Stencils on arrays that are split over devices. Set SCATTER_SEEDS to run more of them."""
+"""Arrays that are split over devices. Set SCATTER_SEEDS to run more of them."""
 
 import os
 
@@ -49,6 +49,18 @@ def test_arrays_are_joined_only_if_they_are_split_alike():
     assert fired(drive, split(u, rows), split(u, rows)) == ["shift_and_select"]
     assert not fired(drive, split(u, jax.P()), split(u, rows))
     assert not fired(lambda u, v: drive(u, v.T), split(u, rows), split(u, rows))
+
+
+@pytest.mark.parametrize("lanes, buffers", [(SPECS[0], SPECS[0]), (SPECS[3], SPECS[4]), (SPECS[4], SPECS[2])])
+def test_a_batched_while_masks_its_writes(lanes, buffers):
+    def record(steps, path):
+        def step(state):
+            return state[0] + 1, state[1].at[state[0]].set(state[0] / 2)
+
+        return lax.while_loop(lambda state: state[0] < steps, step, (0, path))
+
+    args = split(np.arange(8), lanes), split(ramp(8, 512, 8), buffers)
+    assert fired(jax.vmap(record), *args) == ["mask_the_update"]
 
 
 def random_stencil(rng):
