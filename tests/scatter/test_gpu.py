@@ -87,6 +87,15 @@ def test_other_platforms_get_only_rewrites_that_remove_work(platforms):
     assert fired(until_done(guarded), LARGE, platforms=platforms) == {"mask_the_update"}
 
 
+@pytest.mark.parametrize("loop", [repeated, until_done])
+def test_symbolic_shapes_pass_through(loop):
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n + 3, 8"), np.float32)
+    function = loop(lambda x, i: guarded(smooth(x), i))
+    ours, theirs = (jax.export.export(jit(function), platforms=["cuda"])(spec) for jit in (cj.jit, jax.jit))
+    for operation in ("stablehlo.scatter", "stablehlo.optimization_barrier"):
+        assert ours.mlir_module().count(operation) == theirs.mlir_module().count(operation)
+
+
 def test_the_platform_is_the_one_that_is_lowered_for():
     def has_scatter(platform):
         return (

@@ -17,12 +17,12 @@ from jax_clusterjit._ir.retracing import select_lanes, split
 from jax_clusterjit._passes.scatter import cost, dataflow, masking
 from jax_clusterjit._passes.scatter.fence import fence_p
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import Update, size_of
+from jax_clusterjit._passes.scatter.update import Update, dtype_of, has_static_shape, shape_of, size_of
 
 
 def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     """One step cannot overwrite the carry that it reads shifted, so XLA copies the result back."""
-    if not (inside := _rolled_body(eqn, context)):
+    if not (inside := _body_of("scan", eqn, context)):
         return None
     carries = dataflow.carries(eqn)
     steps = dataflow.buffers_in_turn(carries)
@@ -38,7 +38,7 @@ def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement 
 
 def unroll_loop(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     """The host starts each trip of a loop on a GPU, which takes longer than a few small kernels."""
-    if not (inside := _rolled_body(eqn, context)) or (steps := cost.gpu.unrolled_steps(eqn)) < 2:
+    if not (inside := _body_of("scan", eqn, context)) or (steps := cost.gpu.unrolled_steps(eqn)) < 2:
         return None
     carries = dataflow.carries(eqn)
     stencils = [old for old, new in carries if _fused_stencil(old, new, inside, judge)]
@@ -50,10 +50,9 @@ def unroll_loop(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
 
 def unroll_while(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     """A step that keeps the old carry once the loop has ended may run any number of times."""
-    if eqn.primitive.name != "while" or eqn.effects or _is_counted(eqn, context):
+    if not (inside := _body_of("while", eqn, context)) or _is_counted(eqn, context):
         return None
     cond, body = bodies(eqn)
-    inside = Context(body.jaxpr, context, eqn, body.invariants)
     carries = dataflow.carries(eqn)
     selected = [new for old, new in carries if new is not old and not _is_only_updated(old, new, inside)]
     steps, estimate = cost.gpu.speculation(eqn, selected)
@@ -83,8 +82,11 @@ def _is_counted(loop: JaxprEqn, context: Context) -> bool:
     cond = bodies(loop)[0]
     inside = Context(cond.jaxpr, context, loop, cond.invariants)
     pairs = zip(cond.jaxpr.jaxpr.invars[len(cond.invariants) :], dataflow.first_carries(loop), strict=True)
-    read = [var for var in cond.jaxpr.jaxpr.invars if inside.consumers(var) and not inside.is_constant(var)]
-    return len(read) == 1 and any(var is read[0] and context.is_constant(first) for var, first in pairs)
+    return all(
+        jnp.issubdtype(dtype_of(var), jnp.integer) and not shape_of(var) and context.is_constant(first)
+        for var, first in pairs
+        if inside.consumers(var) or inside.is_output(var)
+    ) and all(context.is_constant(atom) for atom in cond.invariants)
 
 
 def _is_only_updated(old: Atom, new: Atom, context: Context) -> bool:
@@ -93,13 +95,14 @@ def _is_only_updated(old: Atom, new: Atom, context: Context) -> bool:
     return bool(updates) and all(context.is_used_once(update.result) for update in updates)
 
 
-def _rolled_body(eqn: JaxprEqn, context: Context) -> Context | None:
-    if eqn.primitive.name != "scan" or eqn.params["unroll"] != 1 or eqn.effects:
+def _body_of(name: str, eqn: JaxprEqn, context: Context) -> Context | None:
+    """That of a loop of this kind, if it is pure, of known size, and not yet unrolled."""
+    if eqn.primitive.name != name or eqn.effects or eqn.params.get("unroll", 1) != 1:
         return None
-    body = bodies(eqn)[0]
-    return (
-        Context(body.jaxpr, context, eqn, body.invariants) if isinstance(eqn.params["length"], int) else None
-    )
+    is_static = all(map(has_static_shape, (*eqn.invars, *eqn.outvars)))
+    if not is_static or not isinstance(eqn.params.get("length", 0), int):
+        return None
+    return Context(bodies(eqn)[-1].jaxpr, context, eqn, bodies(eqn)[-1].invariants)
 
 
 def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Replacement:
