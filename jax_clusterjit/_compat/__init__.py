@@ -130,6 +130,7 @@ from jax_clusterjit._compat.private import JAX_VERSION
 from jax_clusterjit._compat.scan_hoisting import keep_in_scan
 from jax_clusterjit._compat.settings import (
     is_inspected,
+    keyed_by_metadata,
     may_defer,
     neutral_tracing,
     register_cache,

@@ -19,6 +19,7 @@ from jax_clusterjit._compat.private import (
 
 weakref_lru_cache: Any = util.weakref_lru_cache
 register_cache = util.register_cache
+keyed_by_metadata = config.compilation_cache_include_metadata_in_key
 trace_context = config.trace_context
 trace_context_names = config.trace_context_names
 _value_of = operator.attrgetter("value")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from jax_clusterjit import _compat
 from jax_clusterjit._cache import clear_cache
 from jax_clusterjit._interpreter import Evaluator, pipeline
 from jax_clusterjit._jit import Jitted
@@ -189,8 +190,9 @@ def _on_xla(subject: Subject, program: Program) -> tuple[int, list[Row]]:
     )
     private = subject._replace(function=Jitted(subject.function._fun, options))
     try:
-        runs = _warm_up(private.run, program)
-        measured = list(hlo.measure(private.run, runs))
+        with _compat.keyed_by_metadata(True):  # So could one from JAX's persistent cache.
+            runs = _warm_up(private.run, program)
+            measured = list(hlo.measure(private.run, runs))
     finally:
         clear_cache(options.session_id)
     attribution = Attribution(count_runs(program.jaxpr, program.values).counts)

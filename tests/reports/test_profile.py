@@ -1,5 +1,9 @@
 """These check where time is put, on work that differs a hundredfold, and never how much it is."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,6 +89,16 @@ def test_clusters_that_compile_alike_keep_their_own_lines():
 
     rows = cj.profile(cj.jit(fun, must_compile=False), jnp.asarray(X)).rows
     assert {row.source for row in rows} == {line_of(fun, "before"), line_of(fun, "after")}
+
+
+def test_an_executable_on_disk_does_not_lend_its_lines(tmp_path):
+    code = """import jax.numpy as jnp, jax_clusterjit as cj
+for line in "", "\\n":
+    print(cj.profile(eval(compile(line + "lambda x: jnp.sin(x)", "f", "eval")), jnp.ones(9)).rows[0].source)
+"""
+    on_disk = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | on_disk, text=True)
+    assert printed.split() == ["f:1", "f:2"]
 
 
 def test_twin_functions_keep_their_own_lines():
