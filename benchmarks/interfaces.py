@@ -56,7 +56,7 @@ def interfaces():
     plain, dynamic = jax.jit(relax), cj.jit(relax, dynamic_shapes=("n, _",))
 
     def until_exact(u):
-        """A size is padded for up to several hundred calls. `benchmarks.cache` times those."""
+        """A size is padded for a while at first. `benchmarks.cache` times those."""
         for _ in range(1000):
             dynamic(u).block_until_ready()
         return u

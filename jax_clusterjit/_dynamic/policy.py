@@ -19,6 +19,8 @@ _PER_COMPILE, _PER_COMPILED_EQUATION = 20e-3, 2e-3
 _NEGLIGIBLE = 100e-6
 _FIRST_BUCKETS = (64, 32, 16, 8)
 _MIN_PADDED_CALLS = 16
+# A function that has seen only one size by now will most likely keep it. The bet is one compilation.
+CALLS_OF_A_SOLE_SIZE = 32
 
 
 class Cost:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import logging
 import threading
 import weakref
@@ -19,6 +20,7 @@ from jax_clusterjit._cache import GuaranteedConstants, User
 from jax_clusterjit._cache.key import placement
 from jax_clusterjit._compat import Outcome, symbols_in, type_of
 from jax_clusterjit._dynamic.plan import Plan, Program, at_sizes, is_padded
+from jax_clusterjit._dynamic.policy import CALLS_OF_A_SOLE_SIZE
 from jax_clusterjit._dynamic.specs import Match, Specs
 from jax_clusterjit._dynamic.tracing import Fallback, SymbolicTrace, whole_function
 from jax_clusterjit._ir.context import is_plain_array
@@ -46,7 +48,7 @@ class DynamicShapes:
         self._jitted, self._options = jitted, options
         self._constants, self._dispatch, self._compile = constants, dispatch, compile_function
         self._specs = Specs(jitted, options.dynamic_shapes)
-        self._lock = threading.RLock()
+        self._lock, self._calls = threading.RLock(), itertools.count(1)
         # Each of these gives a list that starts empty, and that the caller fills.
         self._plans = functools.lru_cache(_MAX_PLANS)(lambda *key: [])
         self._traces = functools.lru_cache(_MAX_SIGNATURES)(lambda *key: [])
@@ -62,6 +64,8 @@ class DynamicShapes:
         if isinstance(plan, Fallback) or plan.calls_left <= 0 or _compat.is_inspected():
             return None
         plan.calls_left -= 1
+        if next(self._calls) == CALLS_OF_A_SOLE_SIZE and self._plans.cache_info().currsize == 1:
+            plan.calls_left = 0
         if plan.calls_left <= 0:  # C++ has noted that such calls need Python. From now on they do not.
             self._dispatch.forget()
         return plan.run(operands), None, False

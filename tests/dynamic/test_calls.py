@@ -41,10 +41,13 @@ def test_dear_programs_get_finer_buckets():
     assert shapes(lambda x: x @ jnp.ones((512, 4096)), 3) == "float32[8,512]"
 
 
-def test_a_size_in_constant_use_gets_its_own_executable(compiles):
+@pytest.mark.parametrize("first_size", [9, 10])
+def test_a_size_in_constant_use_gets_its_own_executable(compiles, first_size):
     f, x = cj.jit(center, dynamic_shapes=["n, _"]), rows(9)
-    for _ in range(2000):
+    f(rows(first_size))
+    for call in range(2000):
         result = f(x)
+        assert call != 40 or len(compiles) == (2 if first_size == 9 else 1)
     assert len(compiles) == 2
     hits = cj.cache_info().hits
     f(x)

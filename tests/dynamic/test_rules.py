@@ -38,6 +38,7 @@ def attention(x):
 ONE_AXIS = {
     "elementwise": lambda x: (jnp.log(x) / x, jax.nn.gelu(x), x.astype(int) // 0, jax.nn.softplus(x) > 1),
     "sums": lambda x: (x.sum(0), x.mean(), x.var(0, ddof=1), x.prod(0), jnp.nanmean(x), x.sum(1)),
+    "pooled rows": jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2), (2, 1), "VALID").sum()),
     "extremes": lambda x: (
         x.max(0),
         (-abs(x)).max(),
