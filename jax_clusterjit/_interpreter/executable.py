@@ -19,8 +19,6 @@ from jax_clusterjit._ir.bodies import register_call
 from jax_clusterjit._numpy import arrays
 from jax_clusterjit._passes.layout_assignment import assign_layout
 
-ALL_PASSES = frozenset({"layout assignment", *(name for name, _ in pipeline.PASSES)})
-
 
 class Executable:
     """``jaxpr`` after every pass but those named in ``without``, with a kernel for each equation."""
@@ -49,11 +47,6 @@ class Executable:
 
 
 _executable = _compat.weakref_lru_cache(Executable)
-
-
-def interpret(jaxpr: ClosedJaxpr, *operands: Any) -> list[Any]:
-    """The outputs of ``jaxpr`` just as it was written: no pass runs, and no array is overwritten."""
-    return Executable(jaxpr, without=ALL_PASSES)(operands)
 
 
 def run(call: Call) -> Any:

@@ -201,10 +201,35 @@ def skips_an_update(x):
     return params
 
 
+class Owner:
+    def __init__(self):
+        self.losses = []
+
+
+def logs_to_members(x):
+    owner, history = Owner(), {"loss": []}
+    for step in range(12):
+        x = x * 0.9
+        owner.losses.append(float(x[0]))
+        history["loss"].append((step, x[1]))
+    return owner.losses, history
+
+
+def uses_math(x):
+    total = 0.0
+    for i in range(12):
+        total += math.sqrt(float(x[0]) - 0.01) + math.exp(-i) + math.floor(i / 3)
+        for j in range(10, i, -2):
+            x = x * 0.99 + 0.001 * j
+        if math.isnan(total):
+            break
+    return x, total
+
+
 ROLLED = [
     *(counters, break_and_else, break_and_continue, early_return, big_integers, nested, logs, changes_type),
     *(pytrees, updates, numpy_operand, logs_of_arrays, rows, changes_objects),
-    *(branching_helper, skips_an_update),
+    *(branching_helper, skips_an_update, logs_to_members, uses_math),
 ]
 
 

@@ -7,10 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_clusterjit as cj
+from jax_clusterjit._interpreter import Executable, pipeline
 
 
 def interpreted(fun, **options):
     return cj.jit(fun, backend="interpreter", **options)
+
+
+def as_written(jaxpr, *operands):
+    """The outputs when no pass runs, and no array is overwritten."""
+    return Executable(jaxpr, without={"layout assignment", *dict(pipeline.PASSES)})(operands)
 
 
 def assert_same(actual, expected, tolerance=0.0):

@@ -13,8 +13,7 @@ import pytest
 from jax import lax
 from jax.extend.core import Primitive
 
-from jax_clusterjit import _interpreter
-from tests.interpreter.oracle import assert_same, check, interpreted, no_compilation, normal
+from tests.interpreter.oracle import as_written, assert_same, check, interpreted, no_compilation, normal
 
 X = normal(4, 3)
 
@@ -114,7 +113,7 @@ def test_values_are_freed_after_their_last_use(run):
     x = np.ones(1 << 18, np.float32)
     jaxpr = jax.make_jaxpr(chain)(x)
     tracemalloc.start()
-    interpreted(chain)(x) if run == "optimized" else _interpreter.interpret(jaxpr, x)
+    interpreted(chain)(x) if run == "optimized" else as_written(jaxpr, x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5 * x.nbytes

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jax_clusterjit import _interpreter
-from tests.interpreter.oracle import assert_same, interpreted, normal
+from tests.interpreter.oracle import as_written, assert_same, interpreted, normal
 
 # Each takes two square matrices and an index, and gives a third. They alias, update and cancel.
 OPERATIONS = [
@@ -82,7 +81,7 @@ def test_passes_keep_results(program, size):
     with jax.enable_checks():
         optimized = interpreted(fun)
         results = optimized(*args), optimized(*args)
-    expected = tuple(_interpreter.interpret(jax.make_jaxpr(fun)(*args), *args))
+    expected = tuple(as_written(jax.make_jaxpr(fun)(*args), *args))
     assert_same(results, (expected, expected))
     np.testing.assert_equal(list(args), before)
 

@@ -5,7 +5,6 @@ that: each trip of an inner ``while``, and a large branch of a ``cond``. A ``sca
 sure to be short looks at that count only after each `stride` of steps.
 """
 
-import math
 from typing import NamedTuple
 
 import jax.core
@@ -23,7 +22,7 @@ MAX_STEPS = 256
 STEP = 16
 MAX_WORK = MAX_STEPS * STEP
 
-_ELEMENTS_PER_UNIT = 1024
+_SECONDS_PER_UNIT = 2.5e-6
 _MAX_GROWTH = 16
 _MAX_STRIDE = 64
 
@@ -43,7 +42,7 @@ _ON_ACCELERATOR = _Seconds(2e-6, 1e-12, 3e-12, 20e-6)
 
 def stride(loop: JaxprEqn, platform: str, most: int) -> int:
     """How many steps may pass between two looks at the count. It divides the loop's length."""
-    if loop.primitive.name != "scan":
+    if loop.primitive.name != "scan" or not _is_bounded(loop):
         return 1
     rates = _ON_CPU if platform == "cpu" else _ON_ACCELERATOR
     body, (consts, carry) = loop.params["jaxpr"], _compat.scan_arity(loop)
@@ -57,14 +56,17 @@ def stride(loop: JaxprEqn, platform: str, most: int) -> int:
     return next((steps for steps in range(most, 1, -1) if loop.params["length"] % steps == 0), 1)
 
 
+def _is_bounded(eqn: JaxprEqn) -> bool:
+    """Whether its time can be estimated. A transfer that waits empties the log first."""
+    if inner := bodies(eqn):
+        return eqn.primitive.name != "while" and all(_is_bounded(e) for b in inner for e in b.jaxpr.eqns)
+    return has_rule(eqn) or eqn.primitive.name in _host.TRANSFERS
+
+
 def _seconds(jaxpr: ClosedJaxpr, rates: _Seconds) -> float:
-    """At most about this. A transfer or a callback that waits empties the log first."""
     total = rates.per_equation * (1 + len(jaxpr.eqns))
     for eqn in jaxpr.eqns:
-        name, inner = eqn.primitive.name, bodies(eqn)
-        if name == "while" or not (inner or has_rule(eqn) or name in _host.TRANSFERS):
-            return math.inf
-        if inner:
+        if inner := bodies(eqn):
             total += max(1, eqn.params.get("length", 1)) * sum(_seconds(body.jaxpr, rates) for body in inner)
         else:
             total += rates.per_flop * flops_of(eqn) + rates.per_byte * bytes_of(eqn)
@@ -80,17 +82,5 @@ def next_allowance(allowance: int, left: int, seconds: float) -> int:
 
 
 def work(jaxpr: ClosedJaxpr) -> int:
-    """A rough count, from the sizes of the results alone."""
-    return min(_elements(jaxpr) // _ELEMENTS_PER_UNIT, MAX_WORK)
-
-
-def _elements(jaxpr: ClosedJaxpr) -> int:
-    total = 0
-    for eqn in jaxpr.eqns:
-        inner = sum(_elements(body.jaxpr) for body in bodies(eqn))
-        total += (1 + inner) * eqn.params.get("length", 1) if inner else _size(eqn)
-    return total
-
-
-def _size(eqn: JaxprEqn) -> int:
-    return sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
+    """A rough count of the arithmetic, with each inner loop of unknown length run once."""
+    return min(int(_seconds(jaxpr, _ON_CPU._replace(per_equation=0)) / _SECONDS_PER_UNIT), MAX_WORK)

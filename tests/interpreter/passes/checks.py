@@ -1,11 +1,10 @@
 import jax
 
-from jax_clusterjit import _interpreter
 from jax_clusterjit._ir import rewrite, verify
 from jax_clusterjit._ir.bodies import bodies
 from jax_clusterjit._passes.dead_code import eliminate_dead_code
 from jax_clusterjit._passes.inliner import inline_call
-from tests.interpreter.oracle import assert_same
+from tests.interpreter.oracle import as_written, assert_same
 
 
 def apply(run_pass, fun, *args):
@@ -13,7 +12,7 @@ def apply(run_pass, fun, *args):
     before = rewrite(jax.make_jaxpr(fun)(*args), inline_call)
     after = rewrite(run_pass(before), lambda eqn, context: None, finish=eliminate_dead_code)
     verify(before, after, run_pass.__name__)
-    assert_same(_interpreter.interpret(after, *args), _interpreter.interpret(before, *args))
+    assert_same(as_written(after, *args), as_written(before, *args))
     return after
 
 
