@@ -122,14 +122,14 @@ def test_steps_that_suddenly_slow_down_report_one_by_one(host, flushes, on_cpu, 
 
 
 def test_a_stride_is_as_long_as_is_safe():
-    def stride(work, length=6400, platform="cpu", row=1):
+    def stride(work, length=6400, platform="cpu", row=1, size=64):
         scan = lambda x, xs: lax.scan(lambda x, _: (work(x), None), x, xs)  # noqa: E731
-        types = (jax.ShapeDtypeStruct(shape, "f") for shape in [(512, 512), (length, row)])
+        types = (jax.ShapeDtypeStruct(shape, "f") for shape in [(size, size), (length, row)])
         return pacing.stride(jax.make_jaxpr(scan)(*types).eqns[-1], platform, 1000)
 
     assert (stride(lambda x: x), stride(lambda x: x, 999), stride(lambda x: x, 997)) == (64, 37, 1)
-    assert (stride(lambda x: x @ x), stride(lambda x: x @ x, platform="gpu")) == (1, 64)
-    assert stride(lambda x: spin(1, x)) == stride(lambda x: x, row=10_000) == 1
+    assert [stride(lambda x: x @ x, platform=name, size=512) for name in ("cpu", "cuda")] == [1, 64]
+    assert stride(lambda x: spin(1, x)) == stride(lambda x: x, row=10_000) == stride(abs, size=512) == 1
 
 
 def test_a_flush_allows_the_work_that_fits_the_interval():

@@ -46,14 +46,14 @@ def stride(loop: JaxprEqn, platform: str, most: int) -> int:
         return 1
     rates = _ON_CPU if platform == "cpu" else _ON_ACCELERATOR
     body, (consts, carry) = loop.params["jaxpr"], _compat.scan_arity(loop)
-    # What is scanned over, or stacked, is copied once more.
-    rows = [*body.in_avals[consts + carry :], *body.out_avals[carry:]]
-    if not all(type(row) is jax.core.ShapedArray for row in rows):
-        return 1
-    if rates.per_byte * sum(row.size * row.dtype.itemsize for row in rows) > rates.per_branch:
+    carried, rows = body.out_avals[:carry], [*body.in_avals[consts + carry :], *body.out_avals[carry:]]
+    if not all(type(aval) is jax.core.ShapedArray for aval in (*carried, *rows)):
         return 1
     most = min(most, _MAX_STRIDE, int(FLUSH_SECONDS / _seconds(body, rates)))
-    return next((steps for steps in range(most, 1, -1) if loop.params["length"] % steps == 0), 1)
+    steps = next((steps for steps in range(most, 1, -1) if loop.params["length"] % steps == 0), 1)
+    # The inner loop may copy its carry once, and all that it scans over or stacks.
+    copied = sum(aval.size * aval.dtype.itemsize for aval in (*carried, *rows * steps))
+    return steps if rates.per_byte * copied <= rates.per_branch * steps else 1
 
 
 def _is_bounded(eqn: JaxprEqn) -> bool:
