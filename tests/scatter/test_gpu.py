@@ -149,6 +149,25 @@ def test_an_unrolled_while_stops_where_it_did(outer, rows):
     assert "unroll_loop" in fired(outer(collatz), start)
 
 
+@pytest.mark.parametrize("platform, rule", [("cpu", "double_buffer"), ("cuda", "unroll_loop")])
+@pytest.mark.parametrize("length", [16, 17])
+def test_steps_are_not_regrouped(platform, rule, length, monkeypatch):
+    def step(state, _):
+        u, scale, time = state
+        return (smooth(u), scale * 1e20, time + 0.1), time
+
+    def function(u, scale):
+        return lax.scan(step, (u, scale * 1e20, u[0, 1]), length=length)
+
+    monkeypatch.setattr("jax_clusterjit._compat.lowering_platforms", lambda ctx: (platform,))
+    args = jax.device_put(
+        (ramp(512, 512), np.float32(0)), jax.devices("cpu" if platform == "cpu" else None)[0]
+    )
+    assert rule in fired(function, *args, platforms=(platform,))
+    ((_, *ours), times), ((_, *theirs), expected) = (jit(function)(*args) for jit in (cj.jit, jax.jit))
+    assert_same((ours, times), (theirs, expected))
+
+
 @pytest.mark.usefixtures("lowered_as_for_a_gpu")
 def test_an_unrolled_scan_within_a_shard_map():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "lanes")

@@ -13,11 +13,12 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.bodies import bodies
 from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._ir.driver import is_explicitly_sharded
 from jax_clusterjit._ir.retracing import select_lanes, split
 from jax_clusterjit._passes.scatter import cost, dataflow, masking
 from jax_clusterjit._passes.scatter.fence import fence_p
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import Update, dtype_of, has_static_shape, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import Update, dtype_of, has_static_shape, shape_of
 
 
 def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -32,8 +33,7 @@ def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement 
     if not judge.would_accept(list(stencils), cost.loops.double_buffering(stencils, inside.jaxpr), inside):
         return None
     judge.record("double_buffer", next(iter(stencils.values())))
-    arrays = [n for n, (old, _) in enumerate(carries) if is_plain_array(old.aval) and size_of(old) > 1]
-    return _unrolled(eqn, steps, [[number] for number in arrays])
+    return _unrolled(eqn, steps, [[number] for number in _held_carries(eqn)])
 
 
 def unroll_loop(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -45,7 +45,8 @@ def unroll_loop(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
     if not judge.would_accept(eqn.invars, cost.gpu.unrolling(eqn, steps, stencils), context):
         return None
     judge.record("unroll_loop", eqn)
-    return _unrolled(eqn, steps, [cost.gpu.held_between_steps(eqn, inside)])
+    stacked = range(len(carries), len(eqn.outvars)) if cost.gpu.holds_stacked_results(eqn) else ()
+    return _unrolled(eqn, steps, [[*_held_carries(eqn), *stacked]])
 
 
 def unroll_while(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -99,10 +100,21 @@ def _body_of(name: str, eqn: JaxprEqn, context: Context) -> Context | None:
     """That of a loop of this kind, if it is pure, of known size, and not yet unrolled."""
     if eqn.primitive.name != name or eqn.effects or eqn.params.get("unroll", 1) != 1:
         return None
-    is_static = all(map(has_static_shape, (*eqn.invars, *eqn.outvars)))
-    if not is_static or not isinstance(eqn.params.get("length", 0), int):
+    atoms = *eqn.invars, *eqn.outvars
+    if not all(has_static_shape(atom) and not is_explicitly_sharded(atom.aval) for atom in atoms):
+        return None
+    if not isinstance(eqn.params.get("length", 0), int):
         return None
     return Context(bodies(eqn)[-1].jaxpr, context, eqn, bodies(eqn)[-1].invariants)
+
+
+def _held_carries(scan: JaxprEqn) -> list[int]:
+    """All but counters. Across steps XLA would compute an array many times, and regroup ``x * a * a``."""
+    return [
+        number
+        for number, (old, new) in enumerate(dataflow.carries(scan))
+        if new is not old and (shape_of(old) or not jnp.issubdtype(dtype_of(old), jnp.signedinteger))
+    ]
 
 
 def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Replacement:
@@ -139,6 +151,8 @@ def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Repl
                 for stack, row in zip(stacks, rows, strict=True)
             ]
 
+        if rest == 1 and carry:  # XLA drops a loop of one trip.
+            carry = fence_p.bind(*carry)
         state = run((carry, []), 0, rest, 1)
         carry, stacks = lax.fori_loop(0, trips, lambda n, s: run(s, rest + n * steps, steps, steps), state)
         return [*carry, *stacks]

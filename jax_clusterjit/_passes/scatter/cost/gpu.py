@@ -7,14 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
-from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._passes.scatter import dataflow, regions
 from jax_clusterjit._passes.scatter.cost.machine import Estimate, byte_count, run_bytes
 from jax_clusterjit._passes.scatter.regions import Write
@@ -33,6 +31,7 @@ _HELD_BYTES = 1 << 17
 _MAX_SELECTS = 32
 _GRAPH_KERNELS = 5  # XLA makes no graph of fewer, and the host then takes longer to launch them.
 _UNROLLED_KERNELS, _UNROLLED_EQUATIONS, _MAX_STEPS = 48, 1200, 8
+_HASH_EQUATIONS = 100  # What a hash function is lowered to.
 _FREE = {"bitcast_convert_type", "fence", "random_unwrap", "random_wrap", "split", "unstack"}
 _PRICED = dataflow.FUSIBLE | dataflow.REDUCTIONS | dataflow.HASHES | UPDATES | {"cumsum", "dot_general"}
 
@@ -140,16 +139,9 @@ def speculation(loop: JaxprEqn, selected: Sequence[Atom]) -> tuple[int, Estimate
     return steps, Estimate(_QUESTION + body.time, _QUESTION / max(1, steps) + step)
 
 
-def held_between_steps(scan: JaxprEqn, body: Context) -> list[int]:
-    """Fused across steps, a large array or a key is computed many times, and an updated one is copied."""
-    news = [new for _, new in dataflow.carries(scan)]
-    if any(_bytes(new) >= _HELD_BYTES for new in news):
-        return list(range(len(scan.outvars)))  # Any other result might read it, and keep it alive.
-    return [n for n, new in enumerate(news) if _is_key(new) or Update.of(body.producer(new))]
-
-
-def _is_key(atom: Any) -> bool:
-    return atom.aval.dtype == np.uint32 or not is_plain_array(atom.aval)
+def holds_stacked_results(scan: JaxprEqn) -> bool:
+    """Fused into a later step, a result that reads a large carry would keep it alive."""
+    return any(_bytes(carry) >= _HELD_BYTES for carry in dataflow.first_carries(scan))
 
 
 class _Work(NamedTuple):
@@ -172,7 +164,7 @@ def _work(jaxpr: ClosedJaxpr) -> _Work:
         elif is_light:
             parts.append(_Work(0.0, 0, 1))
         else:
-            parts.append(_Work(_kernel(eqn), 1, 100 if name in dataflow.HASHES else 1))
+            parts.append(_Work(_kernel(eqn), 1, _HASH_EQUATIONS if name in dataflow.HASHES else 1))
     return _Work(*map(sum, zip(*parts, strict=True)))
 
 
