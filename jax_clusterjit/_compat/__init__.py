@@ -94,6 +94,7 @@ from jax_clusterjit._compat.lowering import (
     declared_sharding,
     device_count,
     emit_callback,
+    foreign_definitions,
     index_constant,
     is_exporting,
     is_lowering_main,

@@ -58,6 +58,19 @@ def overriding_lowering(ctx: Any, names: Collection[str], rule: Callable[..., An
     return module.replace(lowering_parameters=parameters, lowering_cache={}, cached_primitive_lowerings={})
 
 
+def foreign_definitions() -> dict[Primitive, Callable[..., Any]]:
+    """The primitives of other libraries that lower as a JAX function on every platform, and that function."""
+    template, definitions = mlir.lower_fun(len).__code__, {}
+    for primitive, entry in list(mlir._lowerings.items()):
+        if getattr(entry.rule, "__code__", None) is template:
+            function = entry.rule.__closure__[template.co_freevars.index("fun")].cell_contents  # pyright: ignore
+            module = getattr(getattr(function, "func", function), "__module__", None) or "jax"
+            is_special = any(primitive in rules for rules in mlir._platform_specific_lowerings.values())
+            if module.partition(".")[0] != "jax" and not is_special:
+                definitions[primitive] = function
+    return definitions
+
+
 def lowering_platforms(ctx: Any) -> tuple[str, ...]:
     """The platforms that an equation is being lowered for: several under ``jax.export``."""
     return tuple(mlir._platforms_for_eqn(ctx))

@@ -17,7 +17,7 @@ from jax_clusterjit._ir.inspection import runs
 from jax_clusterjit._options import ScatterMode
 from jax_clusterjit._passes import scatter
 from jax_clusterjit._passes.dead_code import eliminate_dead_code
-from jax_clusterjit._passes.inliner import inline_call
+from jax_clusterjit._passes.inliner import inline_call, inline_definition
 from jax_clusterjit._passes.target import Target
 
 # A callee without updates is inlined only to show the rules its neighbours' operands and readers.
@@ -31,7 +31,8 @@ def optimize(
     jaxpr: ClosedJaxpr, mode: ScatterMode, target: Target, log: scatter.Log | None = None
 ) -> ClosedJaxpr:
     """``jaxpr`` with its updates rewritten, or ``jaxpr`` itself if no rule applies."""
-    subjects = scatter.subjects(target)
+    definitions = _compat.foreign_definitions() if mode == "auto" else {}
+    subjects = scatter.subjects(target) | {primitive.name for primitive in definitions}
     if mode == "off" or not contains(jaxpr, subjects):
         return jaxpr
 
@@ -44,6 +45,8 @@ def optimize(
     def inline(eqn: JaxprEqn, context: Context) -> Replacement | None:
         if wants_report and eqn.primitive in _MODES and not enter(eqn, body := bodies(eqn)[0]):
             optimize(body.jaxpr, _MODES[eqn.primitive], Target(target.platforms, target.partitioned), log)
+        if eqn.primitive in definitions:  # Equinox hides the updates of its loops in primitives.
+            return inline_definition(eqn, definitions[eqn.primitive], inline)
         replacement = inline_call(eqn, context)
         return replacement if replacement and enter(eqn, bodies(eqn)[0]) else None
 
@@ -67,7 +70,8 @@ def optimize(
 
 def defer(jaxpr: ClosedJaxpr, mode: ScatterMode) -> ClosedJaxpr:
     """A jaxpr that acts as ``jaxpr`` does, and goes through `optimize` when it is lowered."""
-    return _as_call(jaxpr, mode) if mode == "all" or contains(jaxpr, _SOURCES_OF_UPDATES) else jaxpr
+    sources = _SOURCES_OF_UPDATES | {primitive.name for primitive in _compat.foreign_definitions()}
+    return _as_call(jaxpr, mode) if mode == "all" or contains(jaxpr, sources) else jaxpr
 
 
 def call_deferred(closed: ClosedJaxpr, mode: ScatterMode) -> list[Any]:

@@ -1,10 +1,14 @@
 """Loops of small steps as one kernel. One that held the wrong operation would not compile."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import jax_clusterjit as cj
 from jax_clusterjit import _compat
@@ -16,6 +20,23 @@ ROWS = ramp(200, 200) % 5
 
 def stacked(step):
     return lambda x, rows: lax.scan(lambda x, row: (step(x, row),) * 2, x, rows)
+
+
+def small_steps(row):
+    return lax.fori_loop(0, 50, lambda i, row: jnp.maximum(row, row[i]), row)
+
+
+def foreign(name, definition):
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(lambda x, *_, **__: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(definition, multiple_results=False))
+    return primitive
+
+
+inner_p = foreign("inner", lambda x, row: jax.jit(jnp.maximum)(x, row))
+foreign_p = foreign("foreign", lambda x, row, start: inner_p.bind(x.at[start:].add(row[start:]), row))
+special_p = foreign("special", lambda x, row: x - row)
+mlir.register_lowering(special_p, mlir.lower_fun(jnp.add, multiple_results=False), platform="cpu")
 
 
 def walk(key, x):
@@ -47,10 +68,26 @@ FIRES = {
         lambda x, y: lax.scan(lambda x, _: (x + 1, jnp.where(True, x, y)), x, length=200),
         *ROWS[:2],
     ),
+    "a few large operations among many small": (
+        lambda x, rows: lax.scan(lambda x, row: (jnp.maximum(x, small_steps(row)[0]) + 1, None), x, rows)[0],
+        ramp(100, 100),
+        ROWS,
+    ),
+    "a primitive of another library": (
+        stacked(lambda x, row: foreign_p.bind(x, row, start=3)),
+        ROWS[0],
+        ROWS,
+    ),
+    "a branch with one result": (
+        stacked(lambda x, row: lax.cond(row[0] > 1, lambda: x + row, lambda: x)),
+        ROWS[0],
+        ROWS,
+    ),
+    "short sort": (stacked(lambda x, row: x.at[:20].add(jnp.argsort(x[:20] * row[:20]))), ROWS[0], ROWS),
     "an operand twice": (lambda x: lax.fori_loop(0, 200, lambda i, s: (s[1], s[0] + x), (x, x)), ROWS[0]),
     "random bits in a large loop": (
         lambda x, keys: lax.scan(lambda x, key: (x + jax.random.bits(key, (100,)), None), x, keys)[0],
-        ramp(100, 100, dtype=np.uint32),
+        ramp(400, 100, dtype=np.uint32),
         jax.random.split(jax.random.key(0), 20),
     ),
 }
@@ -59,13 +96,13 @@ HOLDS_BACK = {
     "a loop that XLA compiles whole": (stacked(jnp.maximum), ROWS[0, :4], ROWS[:, :4]),
     "large steps": (stacked(lambda x, row: x + row.sum()), ramp(5000), ramp(20, 5000)),
     "many windows": (stacked(lambda x, row: x.at[row.astype(int)].add(row)), ROWS[0], ROWS),
-    "sort": (stacked(lambda x, row: jnp.sort(x + row)), ROWS[0], ROWS),
+    "long sort": (stacked(lambda x, row: jnp.sort(x + row)), ROWS[0], ROWS),
     "large product": (stacked(lambda x, row: x + jnp.outer(row, row) @ row), ROWS[0], ROWS),
     "callback": (stacked(lambda x, row: jax.pure_callback(np.add, x, x, row)), ROWS[0], ROWS),
     "rounding that would change": (stacked(lambda x, row: jnp.tan(x + row)), ROWS[0], ROWS),
     "the same within a scatter": (stacked(lambda x, row: (x + row).at[:100].apply(jnp.tan)), ROWS[0], ROWS),
-    "a branch with one result": (
-        stacked(lambda x, row: lax.cond(row[0] > 1, lambda: x + row, lambda: x)),
+    "a loop with one result": (
+        stacked(lambda x, row: lax.while_loop(lambda x: x[0] < row[0], lambda x: x + 1, x)),
         ROWS[0],
         ROWS,
     ),
@@ -75,6 +112,7 @@ HOLDS_BACK = {
         ROWS[0],
         ROWS,
     ),
+    "a primitive with another rule for this platform": (stacked(special_p.bind), ROWS[0], ROWS),
     "bfloat16": (stacked(jnp.add), ROWS[0].astype(jnp.bfloat16), ROWS.astype(jnp.bfloat16)),
 }
 
@@ -95,6 +133,16 @@ def test_holds_back(case):
 )
 def test_small_matrix_products_need_no_library(product):
     assert "loop_to_kernel" in rules(*contract(*product))
+
+
+@pytest.mark.usefixtures("every_legal_rewrite")
+def test_a_branch_with_enough_work_for_several_threads():
+    def step(i, x):
+        return lax.cond(
+            x[0, i] > 1, lambda: functools.reduce(lambda y, n: (y * x + n) % 7, range(20), x), lambda: x
+        )
+
+    assert "loop_to_kernel" in rules(lambda x: lax.fori_loop(0, 4, step, x), ROWS[:150])
 
 
 def is_one_kernel(program):

@@ -11,7 +11,7 @@ import jax_clusterjit as cj
 from jax_clusterjit._passes.scatter import cost, kernels
 from jax_clusterjit._passes.scatter.judge import Judge
 from tests.scatter import generate
-from tests.scatter.support import assert_same, has_scatter
+from tests.scatter.support import assert_same, has_scatter, rules
 from tests.seeds import seeds
 
 pytestmark = pytest.mark.usefixtures("every_legal_rewrite")
@@ -130,6 +130,21 @@ def test_a_rule_that_others_would_forestall(rule, seed, monkeypatch):
     programs = (REACHED_BY[rule](rng) for _ in range(300))
     function, args = next(p for p in programs if rule in {r.rule for r in cj.explain(p[0], *p[1]).rewrites})
     assert_same(cj.jit(function)(*args), jax.jit(function)(*args), signed_zeros=rule != "fuse_short_axes")
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+def test_short_sorts(seed):
+    rng = np.random.default_rng(seed)
+    shape, count = rng.integers(2, 12, rng.integers(1, 4)), int(rng.integers(1, 4))
+    arrays = [generate.awkward(rng, shape, generate.pick(rng, generate.DTYPES[:7])) for _ in range(count)]
+    options = {"dimension": int(rng.integers(len(shape))), "num_keys": int(rng.integers(count)) + 1}
+
+    def function(first, *others):
+        return lax.sort(
+            [first.at[0].set(-first[1] if first.dtype.kind == "f" else first[1]), *others], **options
+        )
+
+    assert "fuse_short_axes" in rules(function, *arrays)
 
 
 @pytest.mark.parametrize("seed", seeds(6))

@@ -106,6 +106,8 @@ def touched(eqn: JaxprEqn) -> int:
     if eqn.primitive.name == "dot_general":  # The terms of its sums.
         (contracted, _), _ = eqn.params["dimension_numbers"]
         return size_of(eqn.outvars[0]) * math.prod(shape_of(eqn.invars[0])[axis] for axis in contracted)
+    if eqn.primitive.name == "sort":  # Its pairs.
+        return size_of(eqn.invars[0]) * shape_of(eqn.invars[0])[eqn.params["dimension"]]
     return max(map(size_of, eqn.outvars if eqn.primitive.name in READS else (*eqn.invars, *eqn.outvars)))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._ir import Context, Replacement, rewrite
@@ -30,12 +30,13 @@ kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 _compat.lower_as_one_kernel(kernel_p)
 
+_MAX_ELEMENTS = 1 << 15
 _DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")}
 _PRIMITIVES = frozenset(
     {*dataflow.FUSIBLE, *dataflow.REDUCTIONS, *dataflow.HASHES, *UPDATES, *LOOPS}
     | _numpy.names_with(_numpy.Trait.MOVES)
     | {"bitcast_convert_type", "cond", "cummax", "cummin", "cumprod", "cumsum", "dot_general", "fence"}
-    | {"optimization_barrier", "random_seed", "random_unwrap", "random_wrap"}
+    | {"optimization_barrier", "random_seed", "sort", "random_unwrap", "random_wrap"}
 ) - {"atan", "cbrt", "erf", "tan"}  # The two generators round these differently.
 
 
@@ -74,7 +75,7 @@ def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
     operands = [var for var in inputs if var not in consts]
     outputs = [Var(var.aval) for var in loop.outvars]
     alone = _compat.build_jaxpr(context.jaxpr, consts, operands, [loop.replace(outvars=outputs)], outputs)
-    jaxpr = rewrite(alone, _without_libraries)
+    jaxpr = rewrite(alone, _for_second_generator)
 
     def compute(*arrays: Any) -> Any:
         results = kernel_p.bind(*arrays, jaxpr=jaxpr)
@@ -83,11 +84,29 @@ def _as_kernel(loop: JaxprEqn, context: Context) -> Replacement:
     return Replacement(compute, operands)
 
 
-def _without_libraries(eqn: JaxprEqn, context: Context) -> Replacement | None:
+def _for_second_generator(eqn: JaxprEqn, context: Context) -> Replacement | None:
     if eqn.primitive.name == "dot_general" and not _is_vector_product(eqn):
         return Replacement(functools.partial(short_axes.sum_of_products, eqn), eqn.invars)
+    if eqn.primitive.name == "sort":
+        return Replacement(functools.partial(short_axes.sort_by_counting, eqn), eqn.invars)
+    if eqn.primitive.name == "cond" and _has_lone_result(eqn):
+        return Replacement(functools.partial(_with_second_result, eqn), eqn.invars)
     update = Update.of(eqn)
     return expansion.expand(update) if update and update.is_scatter else None
+
+
+def _has_lone_result(eqn: JaxprEqn) -> bool:
+    """XLA may split a lone result over threads, and then cannot call the body that computes it."""
+    return len(eqn.outvars) == 1 and size_of(eqn.outvars[0]) > 1
+
+
+def _with_second_result(cond: JaxprEqn, *operands: Any) -> list[Any]:
+    def extend(branch: ClosedJaxpr) -> ClosedJaxpr:
+        jaxpr, consts = branch.jaxpr, _compat.consts_of(branch)
+        return _compat.build_jaxpr(branch, consts, jaxpr.invars, jaxpr.eqns, 2 * list(jaxpr.outvars))
+
+    branches = tuple(map(extend, cond.params["branches"]))
+    return cond.primitive.bind(*operands, **{**cond.params, "branches": branches})[:1]
 
 
 def _fits(eqn: JaxprEqn) -> bool:
@@ -96,8 +115,7 @@ def _fits(eqn: JaxprEqn) -> bool:
         return False
     if not (is_plain_call(eqn) if name in CALLS else name in _PRIMITIVES):
         return False
-    # XLA may split a lone result over threads, and then cannot call the body that computes it.
-    if name in ("cond", "while") and len(eqn.outvars) == 1 and size_of(eqn.outvars[0]) > 1:
+    if name == "while" and _has_lone_result(eqn):
         return False
     if inner := bodies(eqn):
         return all(_all_fit(body.jaxpr.jaxpr) for body in inner)
@@ -105,9 +123,14 @@ def _fits(eqn: JaxprEqn) -> bool:
         return False
     if name == "dot_general" and not short_axes.is_plain_product(eqn):
         return False
+    if name == "sort" and not short_axes.is_short_sort(eqn):
+        return False
     if name == "clamp" and dtype_of(eqn.outvars[0]) == np.bool_:
         return False
-    return name == "fence" or dataflow.touched(eqn) < cost.libraries.LIBRARY_ELEMENTS
+    is_for_library = name in {"dot_general", "sort", *dataflow.REDUCTIONS} or name.startswith("cum")
+    return name == "fence" or dataflow.touched(eqn) < (
+        cost.libraries.LIBRARY_ELEMENTS if is_for_library else _MAX_ELEMENTS
+    )
 
 
 @_compat.weakref_lru_cache  # Each body asks about all the loops around it.

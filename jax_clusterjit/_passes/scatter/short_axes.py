@@ -1,4 +1,4 @@
-"""Sums and products along short axes stay in XLA's own loops.
+"""Sums, products and sorts along short axes stay in XLA's own loops.
 
 XLA hands them to a library that is made for long rows. Between the updates of a simulation, a sum over
 three components or nine directions then takes longer than all the rest.
@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
@@ -19,11 +20,24 @@ from jax_clusterjit._passes.scatter import cost
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import dtype_of, shape_of, size_of
 
-SUBJECTS = frozenset({"dot_general", "reduce_sum"})
+SUBJECTS = frozenset({"dot_general", "reduce_sum", "sort"})
+_SORTABLE = {
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float32",
+    "float64",
+}
 
 
 def fuse_short_axes(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
-    """A sum is a ``reduce`` that subtracts the negated terms, and a matrix product is a sum of products."""
+    """Each of these is equal to some elementwise operations and a ``reduce``."""
     name = eqn.primitive.name
     if name == "reduce_sum" and _has_plain_floats(eqn):
         estimate, compute = (
@@ -32,6 +46,8 @@ def fuse_short_axes(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacemen
         )
     elif name == "dot_general" and is_plain_product(eqn):
         estimate, compute = cost.libraries.product(eqn), functools.partial(sum_of_products, eqn)
+    elif name == "sort" and is_short_sort(eqn):
+        estimate, compute = cost.libraries.sort(eqn), functools.partial(sort_by_counting, eqn)
     else:
         return None
     if not context.depends_on_inputs(eqn.outvars[0]) or not judge.would_accept(eqn.invars, estimate, context):
@@ -56,6 +72,34 @@ def sum_of_products(dot: JaxprEqn, *operands: Array) -> Array:
         matrices.append(lax.transpose(array, [axis for axes in groups for axis in axes]).reshape(sizes))
     terms = matrices[0][..., None] * matrices[1][:, None]
     return _sum([2], terms).reshape(shape_of(dot.outvars[0]))
+
+
+def is_short_sort(sort: JaxprEqn) -> bool:
+    """Whether ``sort`` has one right result, and may compare all pairs."""
+    if not all(
+        is_plain_array(atom.aval) and size_of(atom) and dtype_of(atom).name in _SORTABLE
+        for atom in sort.invars
+    ):
+        return False
+    return (
+        sort.params["is_stable"]
+        and shape_of(sort.invars[0])[sort.params["dimension"]] <= cost.libraries.FUSED_TERMS
+    )
+
+
+def sort_by_counting(sort: JaxprEqn, *operands: Array) -> list[Array]:
+    """An element goes to the place that is the number of those before it. NaN is the largest key."""
+    axis = sort.params["dimension"]
+    arrays = [jnp.moveaxis(array, axis, -1) for array in operands]
+    places = lax.iota(np.int32, arrays[0].shape[-1])
+    is_before = places < places[:, None]
+    for keys in reversed(arrays[: sort.params["num_keys"]]):
+        own, other = keys[..., None], keys[..., None, :]
+        is_less = (other < own) | (jnp.isnan(own) & ~jnp.isnan(other))
+        is_before = is_less | (is_before & ((other == own) | jnp.isnan(own)))
+    targets = is_before.sum(-1, dtype=np.int32)
+    sources = jnp.where(targets[..., None, :] == places[:, None], places, 0).sum(-1, dtype=np.int32)
+    return [jnp.moveaxis(jnp.take_along_axis(array, sources, -1, mode="clip"), -1, axis) for array in arrays]
 
 
 def _sum(axes: Sequence[int], array: Array) -> Array:

@@ -10,16 +10,16 @@ from jax_clusterjit._passes.scatter.cost.machine import WAKE_THREADS, Estimate
 from jax_clusterjit._passes.scatter.update import shape_of, size_of
 
 LIBRARY_ELEMENTS = 4096  # From this size XLA hands a reduction to the library.
+FUSED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in memory.
 
 _VECTOR = 8  # The library is slow along an axis that does not fill one.
 _TERM = 0.2  # For each term of a fused loop.
-_UNROLLED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in memory.
 
 
 def reduction(eqn: JaxprEqn) -> Estimate:
     shape, axes, size = shape_of(eqn.invars[0]), eqn.params["axes"], size_of(eqn.invars[0])
     terms = size // size_of(eqn.outvars[0])
-    if size < LIBRARY_ELEMENTS or not 1 < terms <= _UNROLLED_TERMS:
+    if size < LIBRARY_ELEMENTS or not 1 < terms <= FUSED_TERMS:
         return Estimate(1, 1)
     inner = math.prod(shape[max(axes) + 1 :])
     if _compat.JAX_VERSION < (0, 11) and inner >= 4000:  # It splits long columns badly between threads.
@@ -32,7 +32,7 @@ def product(dot: JaxprEqn) -> Estimate:
     terms, batch = (math.prod(shape_of(dot.invars[0])[axis] for axis in axes) for axes in (summed, shared))
     rows, columns = (size_of(atom) // (batch * terms) for atom in dot.invars)
     after = _fused(dataflow.touched(dot))
-    if not 1 < terms <= _UNROLLED_TERMS or columns >= _VECTOR:
+    if not 1 < terms <= FUSED_TERMS or columns >= _VECTOR:
         return Estimate(after, after)
     if rows == columns == 1:
         return Estimate(5.0 * batch * (batch * terms >= LIBRARY_ELEMENTS), after)
@@ -41,6 +41,12 @@ def product(dot: JaxprEqn) -> Estimate:
     if batch > 1 and 4 <= terms < _VECTOR and 1 < rows < _VECTOR and columns > 1:  # A call for each matrix.
         return Estimate(600.0 * batch, after)
     return Estimate({1: 1.5, 4: 3.0}.get(columns, 10.0) * batch * rows, after)
+
+
+def sort(eqn: JaxprEqn) -> Estimate:
+    """A call for each comparison, against all pairs at once. Only many rows repay their compilation."""
+    size, length = size_of(eqn.invars[0]), shape_of(eqn.invars[0])[eqn.params["dimension"]]
+    return Estimate(14.0 * size * math.log2(length), 5000 + _fused(size * (3 * length + 10 * len(eqn.invars))))
 
 
 def _fused(terms: int) -> float:

@@ -18,7 +18,8 @@ from jax_clusterjit._passes.scatter.update import Update, shape_of, size_of
 _FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
 # How much slower a loop over several axes may be within one kernel, where LLVM may unroll the
 # innermost instead of vectorising it. It surely does if that is short.
-_SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 3, 32
+_SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 2, 10
+_SCALAR_TRANSCENDENTAL = 32
 
 
 def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
@@ -76,7 +77,12 @@ def _body_work(jaxpr: ClosedJaxpr) -> _Work:
     kernels = [_work(eqn) for eqn in jaxpr.eqns if not dataflow.is_fused_away(eqn, context)]
     # A transcendental function loses most if it is not vectorised.
     costly = [eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name in dataflow.TRANSCENDENTAL]
-    return _total([*kernels, *(_Work(0, 0, _SCALAR * size_of(var)) for var in costly if _extents(var)[1:])])
+    return _total(
+        [
+            *kernels,
+            *(_Work(0, 0, _SCALAR_TRANSCENDENTAL * size_of(var)) for var in costly if _extents(var)[1:]),
+        ]
+    )
 
 
 def _total(parts: Iterable[_Work], times: int = 1) -> _Work:
