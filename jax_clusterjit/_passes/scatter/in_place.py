@@ -26,11 +26,14 @@ def write_in_place(update: Update, context: Context, judge: Judge) -> Replacemen
         return None
     work = dataflow.expression(update.values, update.operand, context)
     reads = [eqn.outvars[0] for eqn in work.self_reads if regions.box_read(eqn) == write.box]
-    if update.is_set and not reads and not update.is_scatter:
+    reads_window = bool(reads) or not update.is_set
+    if not (reads_window or update.is_scatter):  # A scatter reads its window in case it is out of bounds.
         return None
     if dataflow.is_fused_into_reader(update.result, context):
         return None
-    if not judge.accepts("write_in_place", [update], cost.updates.opaque_indices(update), context):
+    if not judge.accepts(
+        "write_in_place", [update], cost.updates.opaque_indices(update, reads_window), context
+    ):
         return None
     eqns = _computed_from(reads, work.eqns, context)
     inner = {*reads, *(var for eqn in eqns for var in eqn.outvars)}

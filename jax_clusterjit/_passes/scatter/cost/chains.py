@@ -127,9 +127,7 @@ class _Tally:
                 extra = byte_count(first, size)  # XLA's pad needs no buffer, but a held form does.
         is_carried = dataflow.carry_number(first.operand, self.context) is not None
         # XLA spreads a fused loop over threads, where the writes stayed on one. Waking them takes time.
-        wake = WAKE_THREADS * min(1.0, size / 20_000)
-        before += wake * self.is_pad
-        base = launch + wake
+        base = launch + WAKE_THREADS * min(1.0, size / 20_000)
         base += stream * (1.5 if is_carried and self.reads_operand else 1.0)
         afters = {}
         if length <= _MAX_SELECTS:

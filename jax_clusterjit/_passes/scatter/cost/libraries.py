@@ -46,7 +46,9 @@ def product(dot: JaxprEqn) -> Estimate:
 def sort(eqn: JaxprEqn) -> Estimate:
     """A call for each comparison, against all pairs at once. Only many rows repay their compilation."""
     size, length = size_of(eqn.invars[0]), shape_of(eqn.invars[0])[eqn.params["dimension"]]
-    return Estimate(14.0 * size * math.log2(length), 5000 + _fused(size * (3 * length + 10 * len(eqn.invars))))
+    return Estimate(
+        14.0 * size * math.log2(length), 5000 + _fused(size * (3 * length + 10 * len(eqn.invars)))
+    )
 
 
 def _fused(terms: int) -> float:

@@ -79,7 +79,8 @@ def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
 
 def one_window(update: Update) -> Estimate:
     """XLA joins the indices in one kernel and tests them in another. Many kernels need its scheduler."""
-    return Estimate(in_place(update) / 10 + 300, in_place(update) / 10 + 100)
+    is_dispatched = byte_count(update, size_of(update.values)) >= 64  # A loop of less is one kernel already.
+    return Estimate(in_place(update) / 10 + 100 + 200 * is_dispatched, in_place(update) / 10 + 100)
 
 
 def flat_indices(update: Update) -> Estimate:
@@ -151,12 +152,13 @@ def holding_result(update: Update) -> Estimate:
     return Estimate(in_place(update) + pass_time(update), in_place(update) + 5000)
 
 
-def opaque_indices(update: Update) -> Estimate:
+def opaque_indices(update: Update, reads_window: bool) -> Estimate:
     """XLA's loop skips the lines that miss the window, but tests each element of the others."""
     # LLVM unrolls short axes, so a line runs along the last of the long ones.
     axis = max((axis for axis, size in enumerate(update.shape) if size > 16), default=0)
-    # It peels off a single element that the window leaves out.
-    is_partial = size_of(update.values) > 1 and update.window[axis] < update.shape[axis] - 1
+    # It peels off a single element that the window leaves out, and a few at either end of a plain set.
+    least, most = (1, update.shape[axis] - 2) if reads_window else (4, update.shape[axis] - 4)
+    is_partial = size_of(update.values) > 1 and least <= update.window[axis] <= most
     tested = math.prod(update.window[:axis] + update.shape[axis:]) if is_partial else 0
     return Estimate(in_place(update) + 0.3 * tested, in_place(update) + 500)
 
