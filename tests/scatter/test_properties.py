@@ -123,7 +123,7 @@ REACHED_BY = {
 def test_a_rule_that_others_would_forestall(rule, seed, monkeypatch):
     accepts = Judge.accepts
     monkeypatch.setattr(
-        Judge, "accepts", lambda judge, name, *rest: name == rule and accepts(judge, name, *rest)
+        Judge, "accepts", lambda judge, name, *a, **k: name == rule and accepts(judge, name, *a, **k)
     )
     monkeypatch.setattr(kernels, "_fits", lambda loop: False)
     rng = np.random.default_rng(seed)

@@ -78,6 +78,11 @@ def swap(x, i, picks):
     return x.at[i].set(x[picks[i]]).at[picks[i]].set(x[i])
 
 
+def swing(x, _):
+    force = jnp.sin(x[:, 0])
+    return x.at[:, 1].add(force).at[:, 2].subtract(force)
+
+
 def segment_sums(count):
     return jax.vmap(lambda values, ids: jax.ops.segment_sum(values, ids, count), (0, None))
 
@@ -163,7 +168,8 @@ FIRES = {
     "row at a counter": ("scatter_to_slice", looped(lambda u, i: u.at[i + 297].add(u[i]), 40), GRID),
     "deposit": ("flatten_indices", lambda u, i: u.at[i, i[::-1]].add(1.0), ramp(50, 50), ids(50, 50_000)),
     "overlapping frames": ("writes_to_select", lambda x: x[::2].at[FRAMES].add(x), ramp(200_000)),
-    "shortest paths": ("hold_reads", looped(lambda u, i: jnp.minimum(u, u[:, i, None] + u[i])), GRID),
+    "elimination": ("hold_reads", looped(lambda u, i: u - (u[:, i, None] + u[i])), GRID),
+    "sine in several updates": ("hold_sine", looped(swing), ramp(10_000, 16)),
     "sum of components": ("fuse_short_axes", lambda x: x.at[0].set(-0.0).sum(1), ramp(30_000, 3)),
     "stencil loop": ("double_buffer", looped(lambda u, _: smooth(u), 5), GRID),
 }
@@ -220,6 +226,16 @@ HOLDS_BACK = {
     "row outside a loop": ("scatter_to_slice", lambda u, i: u.at[i].add(1.0), GRID, 3),
     "a few points": ("flatten_indices", lambda u, i: u.at[i, i].add(1.0), GRID, ids(300, 500)),
     "row of another array": ("hold_reads", looped(lambda u, i, v: jnp.minimum(u, v[i])), GRID, GRID),
+    "sine in one update": (
+        "hold_sine",
+        looped(lambda x, _: x.at[:, 1].add(squared(jnp.sin(x[:, 0])))),
+        ramp(10_000, 16),
+    ),
+    "sum over all pairs": (
+        "fuse_short_axes",
+        lambda x: squared(x.at[0].set(0.0)[:, None] - x).sum(2),
+        ramp(300, 3),
+    ),
     "sum of long rows": ("fuse_short_axes", lambda u: u.at[0].set(0.0).sum(1), GRID),
     "sum without an update": ("fuse_short_axes", lambda x: x.sum(1), ramp(30_000, 3)),
     "short loop": ("double_buffer", looped(lambda u, _: smooth(u), 3), GRID),

@@ -121,6 +121,18 @@ def is_fused_away(eqn: JaxprEqn, context: Context) -> bool:
     return not any(_is_written_by(result, reader) for reader in readers)
 
 
+def kernel_count(atom: Atom, context: Context) -> int:
+    """In how many kernels XLA would compute ``atom``, if it repeats that for each reader."""
+    pending, seen, kernels = list(context.consumers(atom)), set(), int(context.is_output(atom))
+    while pending and len(seen) < _HORIZON:
+        if id(eqn := pending.pop()) not in seen:
+            seen.add(id(eqn))
+            is_fused = is_fused_away(eqn, context)
+            kernels += not is_fused
+            pending += context.consumers(eqn.outvars[0]) if is_fused else ()
+    return kernels
+
+
 def last_updated(atom: Atom, context: Context) -> Atom:
     """What ``atom`` becomes after the updates, if any, of which each is the only use of its operand."""
     for _ in range(_HORIZON):

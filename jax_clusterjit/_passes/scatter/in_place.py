@@ -29,7 +29,9 @@ def write_in_place(update: Update, context: Context, judge: Judge) -> Replacemen
     reads_window = bool(reads) or not update.is_set
     if not (reads_window or update.is_scatter):  # A scatter reads its window in case it is out of bounds.
         return None
-    if dataflow.is_fused_into_reader(update.result, context):
+    # XLA fuses one update into its reader well enough, but not several.
+    is_first = not Update.of(context.producer(update.operand))
+    if is_first and dataflow.has_one_reader(update.result, dataflow.FUSIBLE | dataflow.REDUCTIONS, context):
         return None
     if not judge.accepts(
         "write_in_place", [update], cost.updates.opaque_indices(update, reads_window), context

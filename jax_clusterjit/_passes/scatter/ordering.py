@@ -48,6 +48,17 @@ def hold_result(update: Update, context: Context, judge: Judge) -> Replacement |
     return fenced(unchanged(update.eqn))
 
 
+def hold_sine(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    """XLA takes a sine for cheap and repeats it in each update that needs it, but calls the C library."""
+    if eqn.primitive.name not in ("sin", "cos") or not is_plain_array(eqn.outvars[0].aval):
+        return None
+    estimate = cost.updates.holding_sine(eqn.outvars[0], dataflow.kernel_count(eqn.outvars[0], context))
+    if not context.depends_on_inputs(eqn.outvars[0]) or not judge.would_accept(eqn.invars, estimate, context):
+        return None
+    judge.record("hold_sine", eqn)
+    return fenced(unchanged(eqn))
+
+
 def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
     """Reorders one jaxpr so that an update waits for the reads of its operand that do not need it."""
     context, eqns = Context(closed), closed.eqns
@@ -128,7 +139,7 @@ def plan_held_reads(context: Context, judge: Judge) -> Plan:
         fused = {id(eqn) for eqn in dataflow.expression(new, carry, context).self_reads}
         if fused.isdisjoint(map(id, reads)) or fused.issubset(map(id, reads)):
             continue
-        if judge.would_accept([carry], cost.updates.holding_reads(carry, reads), context):
+        if judge.would_accept([carry], cost.updates.holding_reads(carry, reads, context), context):
             judge.record("hold_reads", reads[0])
             plan.update({eqn.outvars[0]: fenced(unchanged(eqn)) for eqn in reads})
     return plan

@@ -107,6 +107,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
             *reordering,
             on_updates(dynamic.scatter_to_slice),
             on_updates(dynamic.flatten_indices),
+            on_equations(ordering.hold_sine),
             on_equations(unrolling.double_buffer),
         ]
         last[:0] = on_jaxprs(shared_pads.plan_shared_pads), on_jaxprs(ordering.plan_held_reads)

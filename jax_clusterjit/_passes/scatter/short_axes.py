@@ -41,7 +41,7 @@ def fuse_short_axes(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacemen
     name = eqn.primitive.name
     if name == "reduce_sum" and _has_plain_floats(eqn):
         estimate, compute = (
-            cost.libraries.reduction(eqn),
+            cost.libraries.reduction(eqn, context),
             functools.partial(_sum, eqn.params["axes"]),
         )
     elif name == "dot_general" and is_plain_product(eqn):

@@ -25,7 +25,7 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     run_bytes,
 )
 from jax_clusterjit._passes.scatter.regions import Write
-from jax_clusterjit._passes.scatter.update import Update, size_of
+from jax_clusterjit._passes.scatter.update import UPDATES, Update, size_of
 
 _MAX_SELECTS = 32  # More would take long to compile.
 _MIN_GATHERED_WRITES = 12
@@ -129,6 +129,9 @@ class _Tally:
         # XLA spreads a fused loop over threads, where the writes stayed on one. Waking them takes time.
         base = launch + WAKE_THREADS * min(1.0, size / 20_000)
         base += stream * (1.5 if is_carried and self.reads_operand else 1.0)
+        # A gather that is held for a further update is copied into that one's layout.
+        if self.writes[-1].points is not None and dataflow.has_one_reader(result, UPDATES, self.context):
+            base += 2 * stream
         afters = {}
         if length <= _MAX_SELECTS:
             afters["select"] = base + self._select_slowdown() * self.selected
@@ -137,6 +140,9 @@ class _Tally:
             afters["concatenate"] = (
                 base + self.held + self.joined * (0.6 if length <= 4 else 1.0) + stream * is_carried
             )
+            # From JAX 0.12, so are parts of rows.
+            is_in_rows = len(first.shape) > 1 and first.window[-1] < first.shape[-1]
+            afters["concatenate"] += stream * (is_in_rows and _compat.JAX_VERSION >= (0, 12))
         if length >= _MIN_GATHERED_WRITES:
             afters["gather"] = base + launch + stream + self.pooled + GATHERED * size
         return {form: Estimate(before, after, extra) for form, after in afters.items()}
@@ -215,6 +221,6 @@ def _layer(write: Write, arithmetic: float) -> float:
             per_element += 0.1 if span.step <= 4 else 0.4
     if write.points is not None:
         inner = math.prod(shape[write.point_axes[-1] + 1 :])
-        per_element += write.rounds * GATHERED / min(inner, 8)
+        per_element += write.rounds * GATHERED / min(inner, 8 if write.rounds == 1 else 1.4)
         repeats *= write.rounds * size / size_of(write.update.values)
     return per_element * size + arithmetic * repeats

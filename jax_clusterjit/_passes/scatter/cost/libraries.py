@@ -5,9 +5,11 @@ import math
 from jax.extend.core import JaxprEqn
 
 from jax_clusterjit import _compat
+from jax_clusterjit._compat import Atom
+from jax_clusterjit._ir import Context
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import WAKE_THREADS, Estimate
-from jax_clusterjit._passes.scatter.update import shape_of, size_of
+from jax_clusterjit._passes.scatter.update import has_static_shape, shape_of, size_of
 
 LIBRARY_ELEMENTS = 4096  # From this size XLA hands a reduction to the library.
 FUSED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in memory.
@@ -16,10 +18,10 @@ _VECTOR = 8  # The library is slow along an axis that does not fill one.
 _TERM = 0.2  # For each term of a fused loop.
 
 
-def reduction(eqn: JaxprEqn) -> Estimate:
+def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
     shape, axes, size = shape_of(eqn.invars[0]), eqn.params["axes"], size_of(eqn.invars[0])
     terms = size // size_of(eqn.outvars[0])
-    if size < LIBRARY_ELEMENTS or not 1 < terms <= FUSED_TERMS:
+    if size < LIBRARY_ELEMENTS or not 1 < terms <= FUSED_TERMS or _is_streamed(eqn.invars[0], context):
         return Estimate(1, 1)
     inner = math.prod(shape[max(axes) + 1 :])
     if _compat.JAX_VERSION < (0, 11) and inner >= 4000:  # It splits long columns badly between threads.
@@ -49,6 +51,19 @@ def sort(eqn: JaxprEqn) -> Estimate:
     return Estimate(
         14.0 * size * math.log2(length), 5000 + _fused(size * (3 * length + 10 * len(eqn.invars)))
     )
+
+
+def _is_streamed(terms: Atom, context: Context) -> bool:
+    """Whether ``terms`` are broadcast from smaller arrays, as between all pairs of bodies.
+
+    The library then holds neither them nor their sums in memory, where XLA's loops would.
+    """
+    computed = dataflow.ELEMENTWISE | dataflow.RESHAPES
+    atoms = [terms, *(atom for eqn in dataflow.expression(terms, None, context).eqns for atom in eqn.invars)]
+    stored = [
+        atom for atom in atoms if not (eqn := context.producer(atom)) or eqn.primitive.name not in computed
+    ]
+    return all(has_static_shape(atom) and size_of(atom) < size_of(terms) for atom in stored)
 
 
 def _fused(terms: int) -> float:

@@ -31,6 +31,7 @@ Padding = Sequence[tuple[int, ...]]
 
 _RECYCLED_BYTES = 1 << 25  # The allocator keeps no larger block for reuse.
 _STREAMED_BYTES = 1 << 19
+_CHOICES = frozenset({"clamp", "max", "min", "select_n"})
 
 
 def masking(updates: Sequence[Update]) -> Estimate:
@@ -128,9 +129,14 @@ def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Est
     return Estimate(pass_time(update), _holding_reads(reads, launch))
 
 
-def holding_reads(carry: Atom, reads: Sequence[JaxprEqn]) -> Estimate:
+def holding_reads(carry: Atom, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
     """A pass into a second buffer and a copy back, against a pass in place."""
     stream = STREAM * size_of(carry) * dtype_of(carry).itemsize
+    # Before JAX 0.12, a pass that may keep an old element stores under a mask, which is slow.
+    if _compat.JAX_VERSION < (0, 12) and any(
+        eqn.primitive.name in _CHOICES for eqn in context.consumers(carry)
+    ):
+        return Estimate(2 * stream, 4 * stream)
     return Estimate(2 * stream, stream + _holding_reads(reads, 120.0))
 
 
@@ -146,6 +152,11 @@ def holding_values(update: Update, work: dataflow.Expression) -> Estimate:
     launch = WAKE_THREADS if size_of(update.values) > 10_000 else 500.0
     copies = len({regions.box_read(eqn) or id(eqn) for eqn in work.self_reads}) - 1
     return Estimate(1.2 * moved * copies, 2 * moved + launch)
+
+
+def holding_sine(result: Atom, kernels: int) -> Estimate:
+    once = 2.0 * size_of(result)
+    return Estimate(kernels * once, 1.3 * once + 2000, size_of(result) * dtype_of(result).itemsize)
 
 
 def holding_result(update: Update) -> Estimate:
