@@ -78,9 +78,9 @@ def swap(x, i, picks):
     return x.at[i].set(x[picks[i]]).at[picks[i]].set(x[i])
 
 
-def swing(x, _):
+def swing(x, i):
     force = jnp.sin(x[:, 0])
-    return x.at[:, 1].add(force).at[:, 2].subtract(force)
+    return x.at[:, i + 1].add(force).at[:, i + 5].subtract(force)
 
 
 def segment_sums(count):

@@ -129,9 +129,9 @@ class _Tally:
         # XLA spreads a fused loop over threads, where the writes stayed on one. Waking them takes time.
         base = launch + WAKE_THREADS * min(1.0, size / 20_000)
         base += stream * (1.5 if is_carried and self.reads_operand else 1.0)
-        # A gather that is held for a further update is copied into that one's layout.
+        # From JAX 0.11, a gather that is held for a further update is copied into that one's layout.
         if self.writes[-1].points is not None and dataflow.has_one_reader(result, UPDATES, self.context):
-            base += 2 * stream
+            base += 2 * stream * (_compat.JAX_VERSION >= (0, 11))
         afters = {}
         if length <= _MAX_SELECTS:
             afters["select"] = base + self._select_slowdown() * self.selected
