@@ -118,14 +118,15 @@ def declared_sharding(value: Any) -> tuple[tuple[str, ...], ...] | None:
     """The mesh axes that each axis of an MLIR value is split over, if it is an argument that says so."""
     if "sdy.sharding" not in (attributes := _argument_attributes(value) or {}):
         return None
-    axes = map(
-        sdy.DimensionShardingAttr, sdy.TensorShardingAttr(attributes["sdy.sharding"]).dimension_shardings
-    )
-    return tuple(tuple(sdy.AxisRefAttr(name).name for name in axis.axes) for axis in axes)
+    dialect: Any = sdy  # Its stubs lack the casts.
+    axes = dialect.TensorShardingAttr(attributes["sdy.sharding"]).dimension_shardings
+    names = (dialect.DimensionShardingAttr(axis).axes for axis in axes)
+    return tuple(tuple(dialect.AxisRefAttr(name).name for name in group) for group in names)
 
 
 def _argument_attributes(value: Any) -> Any:
-    if not isinstance(value, mlir.ir.BlockArgument) or not _is_main(function := value.owner.owner):
+    function: Any = value.owner.owner if isinstance(value, mlir.ir.BlockArgument) else None
+    if function is None or not _is_main(function):
         return None
     return function.arg_attrs[value.arg_number] if "arg_attrs" in function.attributes else {}
 

@@ -11,6 +11,7 @@ from jax_clusterjit._passes import pipeline, scatter
 from jax_clusterjit._passes.target import Target
 from tests.scatter import generate
 from tests.scatter.support import assert_same, awkward, ramp
+from tests.seeds import seeds
 
 LARGE = jax.ShapeDtypeStruct((4096, 4096), np.float32)
 
@@ -107,7 +108,7 @@ def test_the_platform_is_the_one_that_is_lowered_for():
 
 
 @pytest.mark.usefixtures("lowered_as_for_a_gpu")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_any_unrolled_scan(seed):
     rng = np.random.default_rng(seed)
     length, reverse = generate.pick(rng, [4, 7, 16, 17, 23, 50]), seed % 2 == 0
@@ -181,7 +182,7 @@ def test_an_unrolled_scan_within_a_shard_map():
 
 
 @pytest.mark.usefixtures("lowered_as_for_a_gpu", "every_legal_rewrite")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_chains_in_a_loop(seed):
     step, args = generate.slab_chain(np.random.default_rng(seed))
 

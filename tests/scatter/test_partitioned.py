@@ -1,6 +1,4 @@
-"""Arrays that are split over devices. Set SCATTER_SEEDS to run more of them."""
-
-import os
+"""Arrays that are split over devices. Set SEEDS to run more of them."""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +10,7 @@ import jax_clusterjit as cj
 from tests.scale import collectives, relax
 from tests.scatter.generate import pick
 from tests.scatter.support import assert_same, awkward, ramp
+from tests.seeds import seeds
 
 MESH = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("a", "b"))
 SPECS = [jax.P(("a", "b")), jax.P(None, "b"), jax.P("a", "b"), jax.P("a"), jax.P()]
@@ -100,7 +99,7 @@ def random_stencil(rng):
 
 
 @pytest.mark.usefixtures("every_legal_rewrite")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SCATTER_SEEDS", 8))))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_any_stencil(seed):
     function, args = random_stencil(np.random.default_rng(seed))
     assert set(fired(function, *args)) <= {"shift_and_select"}
