@@ -175,11 +175,14 @@ def opaque_indices(update: Update, reads_window: bool) -> Estimate:
 
 
 def shifting(update: Update, is_gathered: bool, context: Context) -> Estimate:
-    """Each device gathers the whole operand, or else copies out each shifted read of it."""
-    reads = dataflow.expression(update.values, update.operand, context).self_reads
-    copies = len({regions.box_read(eqn) for eqn in reads} - {None}) - 1
-    before = in_place(update) + pass_time(update) * (4 * is_gathered + 1.2 * max(0, copies))
-    return Estimate(before + WAKE_THREADS * is_gathered, 1.5 * pass_time(update) + WAKE_THREADS)
+    """Each device gathers the whole operand, and copies out each shifted read of it."""
+    work, stream = dataflow.expression(update.values, update.operand, context), pass_time(update)
+    copies = max(0, len({regions.box_read(eqn) for eqn in work.self_reads} - {None}) - 1)
+    # LLVM does not vectorise a transcendental function of padded arrays.
+    is_scalar = any(eqn.primitive.name in dataflow.TRANSCENDENTAL for eqn in work.eqns)
+    if is_gathered:
+        return Estimate(in_place(update) + (4 + copies) * stream + WAKE_THREADS, 1.5 * stream + WAKE_THREADS)
+    return Estimate(in_place(update) + copies * stream, (8 if is_scalar else 3) * stream + 2 * WAKE_THREADS)
 
 
 def shared_pad(array: Atom, paddings: Collection[Padding], widest: Padding, is_free: bool) -> Estimate:
