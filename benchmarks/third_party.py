@@ -43,7 +43,7 @@ def main():
     for name in listed(held_out) if options.held_out else options.programs:
         try:
             function, args = PROGRAMS[name]()
-        except ImportError as error:
+        except (ImportError, AttributeError) as error:  # The package does not support this JAX.
             print(f"{name:26}skipped: {error}")
             continue
         contenders, first_calls = [jit(function) for jit in (jax.jit, cj.jit)], []

@@ -78,6 +78,14 @@ def swap(x, i, picks):
     return x.at[i].set(x[picks[i]]).at[picks[i]].set(x[i])
 
 
+def history(x, count=30):
+    steps = jnp.zeros((count, *x.shape))
+    for t in range(count):
+        x = x - jnp.roll(x, 1, -1)
+        steps = steps.at[t].set(x)
+    return steps
+
+
 def swing(x, i):
     force = jnp.sin(x[:, 0])
     return x.at[:, i + 1].add(force).at[:, i + 5].subtract(force)
@@ -170,6 +178,7 @@ FIRES = {
     "overlapping frames": ("writes_to_select", lambda x: x[::2].at[FRAMES].add(x), ramp(200_000)),
     "elimination": ("hold_reads", looped(lambda u, i: u - (u[:, i, None] + u[i])), GRID),
     "sine in several updates": ("hold_sine", looped(swing), ramp(10_000, 16)),
+    "history of a rolled state": ("writes_to_concatenate", history, ramp(100, 200) % 3),
     "sum of components": ("fuse_short_axes", lambda x: x.at[0].set(-0.0).sum(1), ramp(30_000, 3)),
     "stencil loop": ("double_buffer", looped(lambda u, _: smooth(u), 5), GRID),
 }

@@ -1,6 +1,7 @@
 """Estimates for each form that a chain of writes can take."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -101,7 +102,8 @@ class _Tally:
     def _add_to_forms(self, write: Write, work: dataflow.Expression, arithmetic: float) -> None:
         update, launch = write.update, launch_time(self.context)
         payload = byte_count(update, size_of(update.values))
-        if _is_rolled(work) and not _is_rolled_again(update.values, work, self.context):
+        is_step = self.writes and _rolled_step(self.writes[-1], write, self.context)
+        if not is_step and any(eqn.primitive.name == "concatenate" for eqn in work.eqns):
             self.rolled_bytes += payload
             self.most_rolled_bytes = max(self.most_rolled_bytes, payload)
         # LLVM gives up on a loop with several pads along its innermost axis.
@@ -173,22 +175,23 @@ def unvectorised(form: str, writes: Sequence[Write], context: Context) -> list[A
     has_gather = form == "gather" or any(write.points is not None for write in writes)
     operands = [(writes[0].update.operand, has_gather)]
     operands += [(w.update.values, has_gather or form != "select" or _is_stretched(w)) for w in writes]
-    held = []
-    for atom, is_branched in operands:
-        work = dataflow.expression(atom, None, context)
-        held += _slow_parts(atom, work, is_branched)
-        held += [dataflow.strip(atom, _VIEWS, context)] * _is_rolled_again(atom, work, context)
-    return held
+    held = [
+        held
+        for atom, is_branched in operands
+        for held in _slow_parts(atom, dataflow.expression(atom, None, context), is_branched)
+    ]
+    return held + [atom for pair in itertools.pairwise(writes) for atom in _rolled_step(*pair, context)]
 
 
-def _is_rolled(work: dataflow.Expression) -> bool:
-    return any(eqn.primitive.name == "concatenate" for eqn in work.eqns)
-
-
-def _is_rolled_again(values: Atom, work: dataflow.Expression, context: Context) -> bool:
-    """Whether the values are a step of a recurrence, all of which XLA would repeat for each later step."""
-    readers = context.consumers(dataflow.strip(values, _VIEWS, context))
-    return _is_rolled(work) and sum(eqn.primitive.name == "slice" for eqn in readers) > 1
+def _rolled_step(earlier: Write, later: Write, context: Context) -> list[Atom]:
+    """The values of one write, if the next rolls them. XLA would repeat all earlier steps for each."""
+    source = dataflow.strip(earlier.update.values, _VIEWS, context)
+    if sum(eqn.primitive.name == "slice" for eqn in context.consumers(source)) < 2:
+        return []
+    work = dataflow.expression(later.update.values, source, context)
+    return (
+        [source] if work.self_reads and any(eqn.primitive.name == "concatenate" for eqn in work.eqns) else []
+    )
 
 
 def _slow_parts(atom: Atom, work: dataflow.Expression, is_branched: bool) -> list[Atom]:

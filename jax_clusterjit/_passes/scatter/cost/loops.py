@@ -18,8 +18,7 @@ from jax_clusterjit._passes.scatter.update import Update, shape_of, size_of
 _FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
 # How much slower a loop over several axes may be within one kernel, where LLVM may unroll the
 # innermost instead of vectorising it. It surely does if that is short.
-_SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 2, 10
-_SCALAR_TRANSCENDENTAL = 32
+_SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 2, 32
 
 
 def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
@@ -80,7 +79,7 @@ def _body_work(jaxpr: ClosedJaxpr) -> _Work:
     return _total(
         [
             *kernels,
-            *(_Work(0, 0, _SCALAR_TRANSCENDENTAL * size_of(var)) for var in costly if _extents(var)[1:]),
+            *(_Work(0, 0, _SCALAR * size_of(var)) for var in costly if _extents(var)[1:]),
         ]
     )
 
