@@ -181,7 +181,9 @@ def shifting(update: Update, is_gathered: bool, context: Context) -> Estimate:
     # LLVM does not vectorise a transcendental function of padded arrays.
     is_scalar = any(eqn.primitive.name in dataflow.TRANSCENDENTAL for eqn in work.eqns)
     if is_gathered:
-        return Estimate(in_place(update) + (4 + copies) * stream + WAKE_THREADS, 1.5 * stream + WAKE_THREADS)
+        return Estimate(
+            in_place(update) + (4 + copies) * stream + WAKE_THREADS, 1.5 * (stream + WAKE_THREADS)
+        )
     return Estimate(in_place(update) + copies * stream, (8 if is_scalar else 3) * stream + 2 * WAKE_THREADS)
 
 
