@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import jax_clusterjit as cj
 from tests.scatter.support import assert_same, awkward, has_scatter, ramp, rules
@@ -400,3 +402,17 @@ def test_explain_names_the_line_and_the_reason():
     (skipped,) = report.skipped
     assert skipped.source == f"{__file__}:{function.__code__.co_firstlineno + 2}"
     assert "would run at about" in skipped.reason
+
+
+@pytest.mark.parametrize("declares_its_type", [True, False])
+def test_an_update_within_a_primitive_of_another_library(declares_its_type):
+    primitive = Primitive("smooth")
+    primitive.def_abstract_eval(lambda u: u)
+    # A function with another type than the declared one is left for JAX to refuse.
+    definition = smooth if declares_its_type else lambda u: smooth(u)[1:]
+    mlir.register_lowering(primitive, mlir.lower_fun(definition, multiple_results=False))
+    if declares_its_type:
+        assert "writes_to_select" in rules(lambda u: primitive.bind(u) + 1, GRID)
+        assert not has_scatter(cj.jit(lambda u: primitive.bind(u)).lower(GRID))
+    else:
+        assert not cj.explain(lambda u: primitive.bind(u), GRID).rewrites
