@@ -20,12 +20,12 @@ def split(array, spec):
     return jax.device_put(array, jax.NamedSharding(MESH, spec))
 
 
-def fired(function, *args):
+def fired(function, *args, **options):
     """The rules that fire, after checking results, shardings and collectives."""
-    ours, theirs = cj.jit(function), jax.jit(function)
+    ours, theirs = cj.jit(function, **options), jax.jit(function, **options)
     results, shardings = ours(*args), theirs.lower(*args).compile().output_shardings
     # On one device, since the XLA of JAX 0.10 splits some updates wrongly.
-    assert_same(results, theirs(*map(np.asarray, args)), signed_zeros=False)
+    assert_same(results, jax.jit(function)(*map(np.asarray, args)), signed_zeros=False)
     for result, sharding in zip(jax.tree.leaves(results), jax.tree.leaves(shardings), strict=True):
         assert result.sharding.is_equivalent_to(sharding, result.ndim)
     assert collectives(ours, *args).total() <= collectives(theirs, *args).total()
@@ -38,6 +38,12 @@ def test_a_stencil_trades_only_halos(spec):
     assert fired(relax, u) == ["shift_and_select"]
     ours = collectives(cj.jit(relax), u)
     assert ours.keys() == {"collective-permute"} and ours <= collectives(jax.jit(relax), u)
+
+
+@pytest.mark.parametrize("given, wanted", [(SPECS[4], SPECS[0]), (SPECS[0], SPECS[4]), (SPECS[0], SPECS[1])])
+def test_a_result_that_is_split_otherwise(given, wanted):
+    u = split(ramp(1024, 512), given)
+    assert fired(relax, u, out_shardings=jax.NamedSharding(MESH, wanted)) == ["shift_and_select"]
 
 
 def test_arrays_are_joined_only_if_they_are_split_alike():

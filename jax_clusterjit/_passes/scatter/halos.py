@@ -108,6 +108,10 @@ def _shifted(source: Array, offsets: Sequence[int], split_axes: Sequence[int], l
         return jnp.broadcast_to(source.reshape(()), like.shape)
     # Across devices first, so that the diagonal neighbours share one exchange.
     for axes in (*([axis] for axis in split_axes), {*range(source.ndim)} - {*split_axes}):
-        padding = [(-n, n, 0) if axis in axes else (0, 0, 0) for axis, n in enumerate(offsets)]
-        source = lax.pad(source, np.zeros((), source.dtype), padding) if any(map(any, padding)) else source
+        moves = [n if axis in axes else 0 for axis, n in enumerate(offsets)]
+        if any(moves):
+            # Not one pad by ``(-n, n)``: XLA drops a pad that keeps its shape if it splits only the result.
+            wide = lax.pad(source, np.zeros((), source.dtype), [(max(0, -n), max(0, n), 0) for n in moves])
+            starts = [max(0, n) for n in moves]
+            source = lax.slice(wide, starts, np.add(starts, like.shape).tolist())
     return source
