@@ -78,8 +78,22 @@ def rebind(eqn: JaxprEqn, invars: Sequence[Atom], **changes: Any) -> JaxprEqn:
 def trace_to_jaxpr(fun: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> ClosedJaxpr:
     """Traces a function of flat arguments and results, with no cache and no checks of its own."""
     debug_info = api_util.debug_info("clusterjit", fun, (), {}, signature=None).with_unknown_names()
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(lu.wrap_init(fun, debug_info=debug_info), avals)
+    wrapped = lu.wrap_init(fun, debug_info=debug_info)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(map(_on_current_mesh, avals)))
     return ClosedJaxpr(jaxpr, consts)
+
+
+def _on_current_mesh(aval: Any) -> Any:
+    """An array from outside an explicit mesh has none, and some primitives do not join it to one that has."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if (
+        isinstance(aval, core.ShapedArray)
+        and aval.sharding.mesh.empty
+        and mesh.explicit_axes
+        and not mesh.manual_axes
+    ):
+        return aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
+    return aval
 
 
 def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from jax_clusterjit import _compat
@@ -20,14 +21,16 @@ def inline_definition(eqn: JaxprEqn, definition: Callable[..., Any], rule: Rule)
     """A primitive is the function that it lowers as, to which ``rule`` is applied in turn."""
 
     def flat(*operands: Any) -> list[Any]:
-        results = definition(*operands, **eqn.params)
-        return list(results) if eqn.primitive.multiple_results else [results]
+        return jax.tree.leaves(definition(*operands, **eqn.params))
 
     given, wanted = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
     if eqn.effects or eqn.ctx.xla_metadata or not all(map(is_plain_array, (*given, *wanted))):
         return None
-    with eqn.ctx.manager, _compat.neutral_tracing([*given, *wanted]):
-        body = _compat.trace_to_jaxpr(flat, given)
+    try:
+        with eqn.ctx.manager, _compat.neutral_tracing([*given, *wanted]):
+            body = _compat.trace_to_jaxpr(flat, given)
+    except Exception:  # It may be in another platform's branch. If not, lowering raises this again.
+        return None
     # Lowering does not check the one against the other.
     types: Any = body.out_avals, wanted
     actual, declared = ([aval.update(weak_type=False) for aval in avals] for avals in types)

@@ -40,10 +40,11 @@ def test_a_stencil_trades_only_halos(spec):
     assert ours.keys() == {"collective-permute"} and ours <= collectives(jax.jit(relax), u)
 
 
-@pytest.mark.parametrize("given, wanted", [(SPECS[4], SPECS[0]), (SPECS[0], SPECS[4]), (SPECS[0], SPECS[1])])
+@pytest.mark.usefixtures("every_legal_rewrite")
+@pytest.mark.parametrize("given, wanted", [(SPECS[4], SPECS[0]), (SPECS[0], SPECS[4])])
 def test_a_result_that_is_split_otherwise(given, wanted):
-    u = split(ramp(1024, 512), given)
-    assert fired(relax, u, out_shardings=jax.NamedSharding(MESH, wanted)) == ["shift_and_select"]
+    u = split(ramp(64, 64), given)
+    assert bool(fired(relax, u, out_shardings=jax.NamedSharding(MESH, wanted))) == (given != jax.P())
 
 
 def test_arrays_are_joined_only_if_they_are_split_alike():

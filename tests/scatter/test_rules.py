@@ -416,3 +416,24 @@ def test_an_update_within_a_primitive_of_another_library(declares_its_type):
         assert not has_scatter(cj.jit(lambda u: primitive.bind(u)).lower(GRID))
     else:
         assert not cj.explain(lambda u: primitive.bind(u), GRID).rewrites
+
+
+@pytest.mark.parametrize("mode", ["auto", "simple", "all"])
+def test_a_numpy_argument_under_an_explicit_mesh(mode):
+    def function(x):
+        x = lax.fori_loop(0, 300, lambda i, x: x.at[i, i % 7].add(x[i - 1, 3]), x)
+        return lax.scan(lambda u, _: (smooth(u), u[0]), x, length=9)
+
+    with jax.set_mesh(jax.make_mesh((1,), ("a",), devices=jax.devices("cpu"))):
+        assert rules(function, ramp(512, 512), scatter=mode)
+
+
+def test_a_primitive_that_this_platform_never_lowers():
+    def refuse(u):
+        raise NotImplementedError("for TPUs only")
+
+    for_tpus, doubled = Primitive("for_tpus"), Primitive("doubled")
+    for primitive, definition in ((for_tpus, refuse), (doubled, lambda u: [2 * u])):
+        primitive.def_abstract_eval(lambda u: u)
+        mlir.register_lowering(primitive, mlir.lower_fun(definition))
+    assert rules(lambda u: smooth(lax.platform_dependent(u, tpu=for_tpus.bind, default=doubled.bind)), GRID)

@@ -35,9 +35,10 @@ def shift_and_select(update: Update, context: Context, judge: Judge) -> Replacem
         return None
     sharding = judge.sharding(update.operand, context)
     others = [atom for atom in sources.values() if atom is not update.operand and size_of(atom) > 1]
-    if any(sharding is None or judge.sharding(atom, context) != sharding for atom in others):
+    # If the operand is whole on each device, XLA might split the shifts, which needed no exchange.
+    if not (sharding and any(sharding)) or any(judge.sharding(atom, context) != sharding for atom in others):
         return None
-    split_axes = [axis for axis in axes if sharding and sharding[axis]]
+    split_axes = [axis for axis in axes if sharding[axis]]
     estimate = cost.updates.shifting(update, bool(split_axes), context)
     if not judge.accepts("shift_and_select", [update], estimate, context, keeps_shardings=True):
         return None

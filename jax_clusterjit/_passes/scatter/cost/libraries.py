@@ -48,9 +48,8 @@ def product(dot: JaxprEqn) -> Estimate:
 def sort(eqn: JaxprEqn) -> Estimate:
     """A call for each comparison, against all pairs at once. Only many rows repay their compilation."""
     size, length = size_of(eqn.invars[0]), shape_of(eqn.invars[0])[eqn.params["dimension"]]
-    return Estimate(
-        14.0 * size * math.log2(length), 5000 + _fused(size * (3 * length + 10 * len(eqn.invars)))
-    )
+    after = 5000 + _fused(size * (3 * length + 10 * len(eqn.invars)))
+    return Estimate(14.0 * size * math.log2(length), after, extra_bytes=4 * size)  # For the places.
 
 
 def _is_streamed(terms: Atom, context: Context) -> bool:
