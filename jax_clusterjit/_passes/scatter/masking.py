@@ -78,8 +78,10 @@ def mask_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
     if not chain:
         return _undo_update(eqn, context, judge)
     updates = [update for update, _ in chain]
-    # A scatter that only gets other indices is split over devices as it was.
+    # A scatter that only gets other indices is split over devices as it was, if they index no split axis.
     same = all(_masks_whole_windows(update, guard.axes) for update, guards in chain for guard in guards)
+    if same and judge.is_partitioned(context) and (sharding := judge.sharding(base, context)):
+        same = not any(sharding[axis] for update in updates for axis in update.indexed_axes)
     if not judge.accepts(
         "mask_the_update", updates, judge.model.masking(updates), context, keeps_shardings=same
     ):
