@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_clusterjit as cj
+from tests.dynamic.conftest import full_precision  # noqa: F401
 from tests.dynamic.oracle import array, assert_same, fallbacks
 
 FEATURES = {

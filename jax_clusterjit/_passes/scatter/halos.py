@@ -4,9 +4,9 @@ XLA infers shardings from the operations. So that it infers the same ones, the r
 that are already split alike.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,9 +29,8 @@ def shift_and_select(update: Update, context: Context, judge: Judge) -> Replacem
     write = regions.locate(update, context) if update.count == 1 and judge.is_partitioned(context) else None
     if write is None or shape_of(update.values) != regions.sizes(write.box):
         return None
-    if not (axes := regions.partial_axes(write.box, update.shape)) or not (
-        sources := _sources(update, context)
-    ):
+    axes, sources = regions.partial_axes(write.box, update.shape), _sources(update, context)
+    if not axes or not sources:
         return None
     sharding = judge.sharding(update.operand, context)
     others = [atom for atom in sources.values() if atom is not update.operand and size_of(atom) > 1]
@@ -44,25 +43,8 @@ def shift_and_select(update: Update, context: Context, judge: Judge) -> Replacem
         return None
 
     def compute(array: Array, *arrays: Array) -> Array:
-        given, known = dict(zip(sources, arrays, strict=True)), {}
-
-        def lifted(atom: Atom, offsets: tuple[int, ...]) -> Array:
-            """``atom`` from ``offsets`` on, in the operand's shape."""
-            key, eqn = (id(atom), offsets), context.producer(atom)
-            if key not in known:
-                known[key] = (
-                    _shifted(given[id(atom)], offsets, split_axes, array)
-                    if id(atom) in given
-                    else apply(eqn, offsets)
-                )
-            return known[key]
-
-        def apply(eqn: Any, offsets: tuple[int, ...]) -> Array:
-            if box := regions.box_read(eqn):
-                return lifted(eqn.invars[0], tuple(n + span[0] for n, span in zip(offsets, box, strict=True)))
-            return eqn.primitive.bind(*(lifted(atom, offsets) for atom in eqn.invars), **eqn.params)
-
-        values = lifted(update.values, tuple(-span[0] for span in write.box))
+        lifter = _Lifter(dict(zip(sources, arrays, strict=True)), update.shape, split_axes, context)
+        values = lifter.lift(update.values, tuple(-span[0] for span in write.box))
         masks = [forms.in_span(array.shape, axis, write.box[axis]) for axis in axes]
         return jnp.where(functools.reduce(jnp.logical_and, masks), update.combine(array, values), array)
 
@@ -104,15 +86,40 @@ def _commutes_with_shifts(eqn: JaxprEqn, update: Update) -> bool:
     return eqn.primitive.name in dataflow.ELEMENTWISE and all(shape_of(a) in (shape, ()) for a in eqn.invars)
 
 
-def _shifted(source: Array, offsets: Sequence[int], split_axes: Sequence[int], like: Array) -> Array:
-    if source.size == 1:
-        return jnp.broadcast_to(source.reshape(()), like.shape)
-    # Across devices first, so that the diagonal neighbours share one exchange.
-    for axes in (*([axis] for axis in split_axes), {*range(source.ndim)} - {*split_axes}):
-        moves = [n if axis in axes else 0 for axis, n in enumerate(offsets)]
-        if any(moves):
-            # Not one pad by ``(-n, n)``: XLA drops a pad that keeps its shape if it splits only the result.
-            wide = lax.pad(source, np.zeros((), source.dtype), [(max(0, -n), max(0, n), 0) for n in moves])
-            starts = [max(0, n) for n in moves]
-            source = lax.slice(wide, starts, np.add(starts, like.shape).tolist())
-    return source
+@dataclasses.dataclass
+class _Lifter:
+    """Computes a stencil's values at every element of its operand."""
+
+    sources: dict[int, Array]
+    shape: tuple[int, ...]
+    split_axes: Sequence[int]
+    context: Context
+    known: dict[tuple[int, tuple[int, ...]], Array] = dataclasses.field(default_factory=dict)
+
+    def lift(self, atom: Atom, offsets: tuple[int, ...]) -> Array:
+        """``atom`` from ``offsets`` on, in the operand's shape."""
+        key = id(atom), offsets
+        if key not in self.known:
+            eqn = None if id(atom) in self.sources else self.context.producer(atom)
+            self.known[key] = (
+                self._apply(eqn, offsets) if eqn else self._shift(self.sources[id(atom)], offsets)
+            )
+        return self.known[key]
+
+    def _apply(self, eqn: JaxprEqn, offsets: tuple[int, ...]) -> Array:
+        if box := regions.box_read(eqn):
+            return self.lift(eqn.invars[0], tuple(n + span[0] for n, span in zip(offsets, box, strict=True)))
+        return eqn.primitive.bind(*(self.lift(atom, offsets) for atom in eqn.invars), **eqn.params)
+
+    def _shift(self, source: Array, offsets: tuple[int, ...]) -> Array:
+        if source.size == 1:
+            return jnp.broadcast_to(source.reshape(()), self.shape)
+        # Across devices first, so that the diagonal neighbours share one exchange.
+        for axes in (*([axis] for axis in self.split_axes), {*range(source.ndim)} - {*self.split_axes}):
+            moves = [n if axis in axes else 0 for axis, n in enumerate(offsets)]
+            if any(moves):
+                # Not one pad by ``(-n, n)``: XLA drops it if the result alone is split.
+                padding, starts = [(max(0, -n), max(0, n), 0) for n in moves], [max(0, n) for n in moves]
+                wide = lax.pad(source, np.zeros((), source.dtype), padding)
+                source = lax.slice(wide, starts, np.add(starts, self.shape).tolist())
+        return source

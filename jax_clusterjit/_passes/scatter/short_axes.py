@@ -37,13 +37,11 @@ _SORTABLE = {
 
 
 def fuse_short_axes(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
-    """Each of these is equal to some elementwise operations and a ``reduce``."""
+    """A sum is a ``reduce``, a product is a sum of products, and a sort counts what goes before each key."""
     name = eqn.primitive.name
     if name == "reduce_sum" and _has_plain_floats(eqn):
-        estimate, compute = (
-            cost.libraries.reduction(eqn, context),
-            functools.partial(_sum, eqn.params["axes"]),
-        )
+        estimate = cost.libraries.reduction(eqn, context)
+        compute = functools.partial(_sum, eqn.params["axes"])
     elif name == "dot_general" and is_plain_product(eqn):
         estimate, compute = cost.libraries.product(eqn), functools.partial(sum_of_products, eqn)
     elif name == "sort" and is_short_sort(eqn):

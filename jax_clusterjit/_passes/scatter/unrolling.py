@@ -119,8 +119,7 @@ def _held_carries(scan: JaxprEqn) -> list[int]:
 
 def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Replacement:
     """``scan`` with that many steps to a trip, and a fence after each step for each group of carries."""
-    body, length, arity = bodies(scan)[0].jaxpr, scan.params["length"], _compat.scan_arity(scan)
-    trips, rest = divmod(length, steps)
+    body, (consts, carried) = bodies(scan)[0].jaxpr, _compat.scan_arity(scan)
 
     def step(*inputs: Any) -> list[Any]:
         results = dict(enumerate(jaxpr_as_fun(body)(*inputs)))
@@ -130,34 +129,37 @@ def _unrolled(scan: JaxprEqn, steps: int, held: Sequence[Sequence[int]]) -> Repl
 
     def loop(*operands: Any) -> list[Any]:
         params = {**scan.params, "jaxpr": _compat.trace_to_jaxpr(step, body.in_avals), "unroll": steps}
-        consts, carry, sequences = split(operands, *arity)
-        if not rest or not (sequences or scan.outvars[len(carry) :]):
-            return scan.primitive.bind(*operands, **params)
-
-        # JAX would copy every sequence to set apart the steps that are left over.
-        def run(state: Any, done: Any, count: int, unroll: int) -> Any:
-            carry, stacks = state
-            start = length - done - count if params["reverse"] else done
-            rows = [
-                lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False) for x in sequences
-            ]
-            results = scan.primitive.bind(
-                *consts, *carry, *rows, **params | {"length": count, "unroll": unroll}
-            )
-            carry, rows = split(results, len(carry))
-            stacks = stacks or [jnp.broadcast_to(row[0], (length, *row.shape[1:])) for row in rows]
-            return carry, [
-                lax.dynamic_update_slice_in_dim(stack, row, start, 0, allow_negative_indices=False)
-                for stack, row in zip(stacks, rows, strict=True)
-            ]
-
-        if rest == 1 and carry:  # XLA drops a loop of one trip.
-            carry = fence_p.bind(*carry)
-        state = run((carry, []), 0, rest, 1)
-        carry, stacks = lax.fori_loop(0, trips, lambda n, s: run(s, rest + n * steps, steps, steps), state)
-        return [*carry, *stacks]
+        has_sequences = len(scan.invars) > consts + carried or len(scan.outvars) > carried
+        if scan.params["length"] % steps and has_sequences:
+            return _scan_in_runs(scan.replace(params=params), operands)
+        return scan.primitive.bind(*operands, **params)
 
     return Replacement(loop, scan.invars)
+
+
+def _scan_in_runs(scan: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """An unrolled ``scan``, for whose leftover steps JAX would copy every sequence."""
+    consts, first, sequences = split(operands, *_compat.scan_arity(scan))
+    length, steps = scan.params["length"], scan.params["unroll"]
+    trips, rest = divmod(length, steps)
+
+    def run(state: Any, done: Any, count: int, unroll: int) -> Any:
+        carry, stacks = state
+        start = length - done - count if scan.params["reverse"] else done
+        inputs = [lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False) for x in sequences]
+        params = {**scan.params, "length": count, "unroll": unroll}
+        carry, outputs = split(scan.primitive.bind(*consts, *carry, *inputs, **params), len(first))
+        stacks = stacks or [jnp.broadcast_to(rows[0], (length, *rows.shape[1:])) for rows in outputs]
+        return carry, [
+            lax.dynamic_update_slice_in_dim(stack, rows, start, 0, allow_negative_indices=False)
+            for stack, rows in zip(stacks, outputs, strict=True)
+        ]
+
+    if rest == 1 and first:  # XLA drops a loop of one trip.
+        first = fence_p.bind(*first)
+    state = run((first, []), 0, rest, 1)
+    last, stacks = lax.fori_loop(0, trips, lambda n, state: run(state, rest + n * steps, steps, steps), state)
+    return [*last, *stacks]
 
 
 def _fused_stencil(old: Atom, new: Atom, context: Context, judge: Judge) -> JaxprEqn | None:
