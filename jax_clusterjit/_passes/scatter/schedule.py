@@ -71,8 +71,12 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
 
         return on_jaxprs(planner)._replace(name=rule.__name__)
 
+    def if_updates(*steps: Pass) -> tuple[Pass, ...]:
+        return steps if contains(program, UPDATES) else ()
+
+    normalize = Pass("normalize", normal_form.normalize)
     # These remove whole passes over an array, which pays on any back end.
-    on_any_update = [
+    removing = [
         on_equations(masking.mask_update),
         on_equations(masking.expose_lane_selects),
         on_equations(masking.mask_update),
@@ -88,13 +92,20 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         Pass("postpone_updates", lambda eqn, context: None, ordering.postpone_updates),
         on_jaxprs(ordering.plan_reads_first),
     ]
-    first, last = [Pass("normalize", normal_form.normalize)], [report]
     if target.is_cuda:
-        first.append(on_equations(unrolling.unroll_while))
-        on_any_update += [*fusing, *reordering]
-        last.append(on_equations(unrolling.unroll_loop))
-    elif target.is_cpu:
-        on_any_update += [
+        return [
+            normalize,
+            on_equations(unrolling.unroll_while),
+            *if_updates(*removing, *fusing, *reordering),
+            report,
+            on_equations(unrolling.unroll_loop),
+        ]
+    if not target.is_cpu:
+        return [normalize, *if_updates(*removing), report]
+    return [
+        normalize,
+        *if_updates(
+            *removing,
             *fusing,
             on_updates(dynamic.index_major),
             on_updates(streaming.stream_values),
@@ -109,12 +120,13 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
             on_updates(dynamic.flatten_indices),
             on_equations(ordering.hold_sine),
             on_equations(unrolling.double_buffer),
-        ]
-        last[:0] = on_jaxprs(shared_pads.plan_shared_pads), on_jaxprs(ordering.plan_held_reads)
-        if _compat.SPLITS_SMALL_LOOPS and not target.exported:
-            last.append(on_jaxprs(kernels.plan_kernels))
-        last.append(on_equations(short_axes.fuse_short_axes)._replace(seeks=short_axes.SUBJECTS))
-    return [*first, *(on_any_update if contains(program, UPDATES) else ()), *last]
+        ),
+        on_jaxprs(shared_pads.plan_shared_pads),
+        on_jaxprs(ordering.plan_held_reads),
+        report,
+        *([on_jaxprs(kernels.plan_kernels)] if _compat.SPLITS_SMALL_LOOPS and not target.exported else ()),
+        on_equations(short_axes.fuse_short_axes)._replace(seeks=short_axes.SUBJECTS),
+    ]
 
 
 def _expand(mode: ScatterMode, judge: Judge, eqn: JaxprEqn, context: Context) -> Replacement | None:
