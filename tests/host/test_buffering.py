@@ -1,5 +1,6 @@
 """The fast path: what it compiles to, and when its records arrive."""
 
+import gc
 import itertools
 import threading
 import tracemalloc
@@ -174,9 +175,11 @@ def test_endurance(on_cpu, calls, steps):
             if call == calls - calls // 10:
                 tracemalloc.start()
             i = program(i)
+    gc.collect()  # It also empties the free lists, which count as kept.
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert next(expected) == calls * (steps or 1) and kept < 100_000
+    assert next(expected) == calls * (steps or 1)
+    assert kept < 200_000  # Less than the smallest object for each of 10,000 calls.
 
 
 def test_a_call_makes_no_implicit_transfer_of_its_own(host):
