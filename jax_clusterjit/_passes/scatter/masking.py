@@ -49,7 +49,7 @@ def expose_lane_selects(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
     lane_axes = range(len(cond.out_avals[0].shape))
     split = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
     inside = Context(body, context, eqn)
-    carries = zip(body.jaxpr.invars[eqn.params["body_nconsts"] :], body.jaxpr.outvars, strict=True)
+    carries = dataflow.carries(eqn)
     buffers = filter(None, (updates_between(old, new, inside) for old, new in carries if lane_axes))
     if not any(
         judge.would_accept(updates[0].operands, judge.model.masking(updates), inside, keeps_shardings=True)

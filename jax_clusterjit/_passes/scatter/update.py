@@ -41,6 +41,10 @@ def size_of(atom: Any) -> int:
     return math.prod(atom.aval.shape)
 
 
+def bytes_in(atom: Any) -> int:
+    return size_of(atom) * atom.aval.dtype.itemsize
+
+
 def has_static_shape(atom: Any) -> bool:
     return isinstance(atom.aval, jax.core.ShapedArray) and all(isinstance(n, int) for n in atom.aval.shape)
 

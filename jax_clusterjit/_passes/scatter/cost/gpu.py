@@ -5,7 +5,7 @@ A kernel is bound by memory or by its launch. XLA weighs each fusion itself, so 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
@@ -14,9 +14,9 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
 from jax_clusterjit._passes.scatter import dataflow, regions
-from jax_clusterjit._passes.scatter.cost.machine import Estimate, byte_count, run_bytes
+from jax_clusterjit._passes.scatter.cost.machine import Estimate, run_bytes
 from jax_clusterjit._passes.scatter.regions import Write
-from jax_clusterjit._passes.scatter.update import UPDATES, Update, has_static_shape, size_of
+from jax_clusterjit._passes.scatter.update import UPDATES, Update, bytes_in, has_static_shape, size_of
 
 _BYTE = 0.00036  # To read or write one.
 _SCATTERED = 0.04  # For each element that a scatter writes.
@@ -49,7 +49,7 @@ def rank_forms(
     for write in writes:
         update, work = write.update, dataflow.expression(write.update.values, write.update.operand, context)
         # It copies out what an in-place write reads from elsewhere in its own operand.
-        shifted = [_bytes(eqn.outvars[0]) for eqn in work.self_reads if regions.box_read(eqn) != write.box]
+        shifted = [bytes_in(eqn.outvars[0]) for eqn in work.self_reads if regions.box_read(eqn) != write.box]
         before += _in_place(update) + sum(_LAUNCH + 2 * _BYTE * size for size in shifted)
         copied = max(copied, sum(shifted))
     is_pad = dataflow.uniform_value(first.operand, context) is not None
@@ -62,7 +62,7 @@ def rank_forms(
     passes |= {"concatenate": 1.6 + is_fused} if length > 4 else {}
     passes |= {"gather": 3.0} if length > _MAX_SELECTS else {}
     # A fused loop cannot overwrite an array that it reads out of order.
-    extra = _bytes(first.operand) - copied - _SPARE_BYTES if copied and not needs_copy else 0
+    extra = bytes_in(first.operand) - copied - _SPARE_BYTES if copied and not needs_copy else 0
     return [
         (form, length, Estimate(before, _LAUNCH + passes[form] * _pass(first), extra_bytes=extra))
         for form in sorted(passes, key=passes.__getitem__)
@@ -103,7 +103,7 @@ def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
 def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
     """A kernel for each read, in place of a copy. Outside a loop, XLA rather fuses the update."""
     in_loop = context.caller is not None and context.caller.primitive.name in LOOPS
-    held = sum(_LAUNCH + 2 * _BYTE * _bytes(eqn.outvars[0]) for eqn in reads)
+    held = sum(_LAUNCH + 2 * _BYTE * bytes_in(eqn.outvars[0]) for eqn in reads)
     return Estimate(_pass(update) * in_loop, _LAUNCH + held)
 
 
@@ -125,15 +125,15 @@ def unrolling(scan: JaxprEqn, steps: int, stencils: Sequence[Atom]) -> Estimate:
     body, (consts, carried) = scan.params["jaxpr"], _compat.scan_arity(scan)
     rows = [*body.jaxpr.invars[consts + carried :], *body.jaxpr.outvars[carried:]]
     shared = _TRIP + _LAUNCH * len(rows)
-    copies, step = sum(2 * _BYTE * _bytes(stencil) for stencil in stencils), _work(body).time
-    extra = (steps - 1) * sum(map(_bytes, rows)) - _SPARE_BYTES
+    copies, step = sum(2 * _BYTE * bytes_in(stencil) for stencil in stencils), _work(body).time
+    extra = (steps - 1) * sum(map(bytes_in, rows)) - _SPARE_BYTES
     return Estimate(step + shared + copies, step + shared / steps, extra_bytes=extra)
 
 
 def speculation(loop: JaxprEqn, selected: Sequence[Atom]) -> tuple[int, Estimate]:
     """How many steps a ``while`` takes before the host asks whether it has ended, and what that saves."""
     cond, body = (_work(part.jaxpr) for part in bodies(loop))
-    step = cond.time + body.time + sum(3 * _BYTE * _bytes(carry) for carry in selected)
+    step = cond.time + body.time + sum(3 * _BYTE * bytes_in(carry) for carry in selected)
     # The steps that it may take in vain cost no more than one question.
     steps = min(_MAX_STEPS // 2, 1 + int(_QUESTION / (step + 1)), _UNROLLED_EQUATIONS // (1 + body.equations))
     return steps, Estimate(_QUESTION + body.time, _QUESTION / max(1, steps) + step)
@@ -141,7 +141,7 @@ def speculation(loop: JaxprEqn, selected: Sequence[Atom]) -> tuple[int, Estimate
 
 def holds_stacked_results(scan: JaxprEqn) -> bool:
     """Fused into a later step, a result that reads a large carry would keep it alive."""
-    return any(_bytes(carry) >= _HELD_BYTES for carry in dataflow.first_carries(scan))
+    return any(bytes_in(carry) >= _HELD_BYTES for carry in dataflow.first_carries(scan))
 
 
 class _Work(NamedTuple):
@@ -172,7 +172,7 @@ def _kernel(eqn: JaxprEqn) -> float:
     if update := Update.of(eqn):
         return _in_place(update)
     if eqn.primitive.name == "dot_general":
-        return _LAUNCH + _TERM * dataflow.touched(eqn) + _BYTE * sum(map(_bytes, eqn.invars))
+        return _LAUNCH + _TERM * dataflow.touched(eqn) + _BYTE * sum(map(bytes_in, eqn.invars))
     return _LAUNCH + 8 * _BYTE * dataflow.touched(eqn)
 
 
@@ -185,8 +185,8 @@ def lost_graph(context: Context) -> float:
 
 
 def _in_place(update: Update) -> float:
-    payload, run = _bytes(update.values), max(1, run_bytes(update))
-    touched = min(payload * max(1.0, _SECTOR / run), _bytes(update.operand))
+    payload, run = bytes_in(update.values), max(1, run_bytes(update))
+    touched = min(payload * max(1.0, _SECTOR / run), bytes_in(update.operand))
     return (
         _LAUNCH
         + 2 * _BYTE * touched
@@ -195,8 +195,4 @@ def _in_place(update: Update) -> float:
 
 
 def _pass(update: Update) -> float:
-    return 2 * _BYTE * byte_count(update, size_of(update.operand))
-
-
-def _bytes(atom: Any) -> int:
-    return size_of(atom) * atom.aval.dtype.itemsize
+    return 2 * _BYTE * bytes_in(update.operand)

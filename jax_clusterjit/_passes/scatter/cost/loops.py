@@ -12,7 +12,7 @@ from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import SCATTERED, STREAM, Estimate, trips_of
-from jax_clusterjit._passes.scatter.update import Update, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import Update, bytes_in, shape_of, size_of
 
 # To dispatch a kernel. XLA runs a few in order, and more through a scheduler.
 _FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
@@ -23,7 +23,7 @@ _SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 2, 32
 
 def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
     """A stencil's pass and the copy after it, against the pass alone. The body is compiled twice."""
-    stream = sum(STREAM * size_of(carry) * carry.aval.dtype.itemsize for carry in carries)
+    stream = sum(STREAM * bytes_in(carry) for carry in carries)
     return Estimate(2.5 * stream, 1.5 * stream + (500 if len(body.eqns) <= 400 else math.inf))
 
 

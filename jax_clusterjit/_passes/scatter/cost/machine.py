@@ -11,7 +11,7 @@ from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
 from jax_clusterjit._passes.scatter import dataflow
-from jax_clusterjit._passes.scatter.update import Update, has_static_shape, size_of
+from jax_clusterjit._passes.scatter.update import Update, bytes_in, has_static_shape, size_of
 
 STREAM = 0.04  # For each byte of a pass over an array.
 ARITHMETIC = 0.02  # For each operation on an element, on one thread.
@@ -75,7 +75,7 @@ def in_place(update: Update) -> float:
 
 
 def holding(atoms: Sequence[Any], launch: float) -> float:
-    return sum(launch + STREAM * size_of(atom) * atom.aval.dtype.itemsize for atom in atoms)
+    return sum(launch + STREAM * bytes_in(atom) for atom in atoms)
 
 
 def launch_time(context: Context) -> float:

@@ -25,7 +25,7 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     run_bytes,
     trips,
 )
-from jax_clusterjit._passes.scatter.update import Update, dtype_of, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import Update, bytes_in, dtype_of, shape_of, size_of
 
 Padding = Sequence[tuple[int, ...]]
 
@@ -131,7 +131,7 @@ def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Est
 
 def holding_reads(carry: Atom, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
     """A pass into a second buffer and a copy back, against a pass in place."""
-    stream = STREAM * size_of(carry) * dtype_of(carry).itemsize
+    stream = STREAM * bytes_in(carry)
     # Before JAX 0.12, a pass that may keep an old element stores under a mask, which is slow.
     if _compat.JAX_VERSION < (0, 12) and any(
         eqn.primitive.name in _CHOICES for eqn in context.consumers(carry)
@@ -156,7 +156,7 @@ def holding_values(update: Update, work: dataflow.Expression) -> Estimate:
 
 def holding_sine(result: Atom, kernels: int) -> Estimate:
     once = 2.0 * size_of(result)
-    return Estimate(kernels * once, 1.3 * once + 2000, size_of(result) * dtype_of(result).itemsize)
+    return Estimate(kernels * once, 1.3 * once + 2000, bytes_in(result))
 
 
 def holding_result(update: Update) -> Estimate:
@@ -194,7 +194,7 @@ def shared_pad(array: Atom, paddings: Collection[Padding], widest: Padding, is_f
         extents = (low + size + high for size, (low, high, _) in zip(shape_of(array), padding, strict=True))
         return 500 + STREAM * math.prod(extents) * dtype_of(array).itemsize
 
-    before, extra = sum(map(one_pass, paddings)), size_of(array) * dtype_of(array).itemsize
+    before, extra = sum(map(one_pass, paddings)), bytes_in(array)
     return Estimate(before, 1.3 * one_pass(widest) + 0.25 * before + 2000, 0 if is_free else extra)
 
 
