@@ -34,7 +34,7 @@ def optimize(
     foreign = _foreign_names(jaxpr, target.platforms) if mode == "auto" else frozenset()
     if mode == "off" or not (foreign or scatter.has_subject(jaxpr, target)):
         return jaxpr
-    subjects = scatter.SUBJECTS | foreign
+    subjects = scatter.subjects(target) | foreign
 
     def enter(eqn: JaxprEqn, body: Body, seeks: frozenset[str] = frozenset()) -> bool:
         # A nested function with a mode of its own keeps it, unless no scatter may remain.

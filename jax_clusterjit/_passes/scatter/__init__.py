@@ -1,7 +1,18 @@
 """Strength reduction of scatters and ``dynamic_update_slice``."""
 
 from jax_clusterjit._passes.scatter.log import Log, Rewrite, Skipped
-from jax_clusterjit._passes.scatter.schedule import SUBJECTS, Pass, has_subject, passes
+from jax_clusterjit._passes.scatter.schedule import SUBJECTS, Pass, has_subject, passes, subjects
 from jax_clusterjit._passes.scatter.update import SCATTERS, UPDATES
 
-__all__ = ["SCATTERS", "SUBJECTS", "UPDATES", "Log", "Pass", "Rewrite", "Skipped", "has_subject", "passes"]
+__all__ = [
+    "SCATTERS",
+    "SUBJECTS",
+    "UPDATES",
+    "Log",
+    "Pass",
+    "Rewrite",
+    "Skipped",
+    "has_subject",
+    "passes",
+    "subjects",
+]

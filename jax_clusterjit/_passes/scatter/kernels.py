@@ -15,8 +15,9 @@ from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._ir import Context, Replacement, rewrite
 from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
 from jax_clusterjit._passes.inliner import is_plain_call
-from jax_clusterjit._passes.scatter import cost, dataflow, expansion, short_axes
+from jax_clusterjit._passes.scatter import cost, dataflow, expansion
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
+from jax_clusterjit._passes.scatter.routines import short_axes
 from jax_clusterjit._passes.scatter.update import (
     UPDATES,
     Update,

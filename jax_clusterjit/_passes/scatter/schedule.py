@@ -23,27 +23,34 @@ from jax_clusterjit._passes.scatter import (
     narrow_floats,
     normal_form,
     ordering,
+    routines,
     shared_pads,
-    short_axes,
     streaming,
     unrolling,
 )
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.log import Log
+from jax_clusterjit._passes.scatter.routines import short_axes
 from jax_clusterjit._passes.scatter.stencils.rule import is_subject, plan_stencils
 from jax_clusterjit._passes.scatter.stencils.terms import LAYERED
 from jax_clusterjit._passes.scatter.update import UPDATES, Update
 from jax_clusterjit._passes.target import Target
 
 # The primitives without which no rule applies.
-SUBJECTS = UPDATES | LOOPS | LAYERED
+SUBJECTS = UPDATES | LOOPS | LAYERED | routines.SUBJECTS
+
+
+def subjects(target: Target) -> frozenset[str]:
+    return SUBJECTS if target.is_cpu else UPDATES | LOOPS
 
 
 def has_subject(program: ClosedJaxpr, target: Target) -> bool:
     """A quick test of whether any rule might apply."""
     if contains(program, UPDATES | LOOPS if target.is_cuda or target.is_cpu else UPDATES):
         return True
-    return target.is_cpu and contains(program, LAYERED) and any(map(is_subject, equations(program)))
+    if not (target.is_cpu and contains(program, SUBJECTS)):
+        return False
+    return any(is_subject(eqn) or routines.is_subject(eqn) for eqn in equations(program))
 
 
 class Pass(NamedTuple):
@@ -76,6 +83,10 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
             return {result: replacement for result, replacement in replacements.items() if replacement}
 
         return on_jaxprs(planner)._replace(name=rule.__name__)
+
+    def on_routines(table: routines.Table) -> tuple[Pass, ...]:
+        step = Pass("replace_routines", lambda eqn, context: routines.replace(table, eqn, context, judge))
+        return (step,) if contains(program, frozenset(table)) else ()
 
     def if_updates(*steps: Pass) -> tuple[Pass, ...]:
         return steps if contains(program, UPDATES) else ()
@@ -111,6 +122,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
     return [
         normalize,
         *if_updates(*removing),
+        *on_routines(routines.AS_STENCILS),
         on_jaxprs(plan_stencils),
         *if_updates(
             *fusing,
@@ -132,6 +144,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         on_jaxprs(ordering.plan_held_reads),
         report,
         *([on_jaxprs(kernels.plan_kernels)] if _compat.SPLITS_SMALL_LOOPS and not target.exported else ()),
+        *on_routines(routines.OUTSIDE_KERNELS),
         on_equations(short_axes.fuse_short_axes)._replace(seeks=short_axes.SUBJECTS),
     ]
 
