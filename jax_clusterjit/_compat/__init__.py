@@ -79,6 +79,7 @@ from jax_clusterjit._compat.jaxprs import (
     derivative_rule,
     edit,
     expand_high_primitives,
+    index_literal,
     is_plain_jit,
     more_scan_constants,
     on_one_mesh,

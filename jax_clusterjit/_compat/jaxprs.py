@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jax_clusterjit._compat.arrays import SingleDeviceSharding
@@ -88,6 +89,12 @@ def rebind(eqn: JaxprEqn, invars: Sequence[Atom], **changes: Any) -> JaxprEqn:
         moved = {old: new for old, new in zip(eqn.invars, invars, strict=True) if isinstance(old, Var)}
         effects = {e.replace(moved[e.input]) if hasattr(e, "input") else e for e in effects}  # pyright: ignore[reportAttributeAccessIssue]
     return eqn.replace(invars=list(invars), effects=effects, **changes)
+
+
+def index_literal(value: int, beside: Any) -> Literal:
+    """An operand for a new equation, on the mesh of the array ``beside``."""
+    sharding = jax.NamedSharding(beside.aval.sharding.mesh, jax.P())
+    return Literal(np.int32(value), core.ShapedArray((), np.dtype(np.int32), sharding=sharding))
 
 
 def trace_to_jaxpr(fun: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> ClosedJaxpr:

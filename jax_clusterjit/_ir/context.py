@@ -6,8 +6,8 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.core
@@ -16,8 +16,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
+from jax_clusterjit._ir.bodies import Body, bodies
 
 MAX_FOLDED_ELEMENTS = 1 << 22
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +31,17 @@ class Context:
     parent: Context | None = None
     caller: JaxprEqn | None = None
     invariants: Sequence[Atom] = ()
+
+    @functools.cached_property
+    def bodies(self) -> dict[JaxprEqn, list[Body]]:
+        """Those of each equation that has any."""
+        return {eqn: found for eqn in self.jaxpr.eqns if (found := bodies(eqn))}
+
+    def remember(self, key: Hashable, analyse: Callable[[], T]) -> T:
+        """The result of a rule's own analysis of this jaxpr, which runs once for each ``key``."""
+        if key not in self._answers:
+            self._answers[key] = analyse()
+        return self._answers[key]
 
     def producer(self, atom: Atom) -> JaxprEqn | None:
         """The equation of this jaxpr that computes ``atom``."""
@@ -98,6 +112,10 @@ class Context:
         return {}
 
     @functools.cached_property
+    def _answers(self) -> dict[Hashable, Any]:
+        return {}
+
+    @functools.cached_property
     def _consts(self) -> dict[Var, Any]:
         return _compat.consts_of(self.jaxpr)
 
@@ -109,7 +127,7 @@ class Context:
             known.update(var for var, outer in pairs if self.parent.is_constant(outer))
         for eqn in self.jaxpr.eqns:
             if (
-                all(isinstance(atom, Literal) or atom in known for atom in eqn.invars)
+                known.issuperset(variables(eqn.invars))
                 and all(map(_is_foldable, eqn.outvars))
                 and _numpy.is_exact(eqn)
             ):
@@ -120,7 +138,7 @@ class Context:
     def _input_dependents(self) -> set[Var]:
         dependents = set(self.jaxpr.jaxpr.invars)
         for eqn in self.jaxpr.eqns:
-            if eqn.effects or any(isinstance(atom, Var) and atom in dependents for atom in eqn.invars):
+            if eqn.effects or not dependents.isdisjoint(variables(eqn.invars)):
                 dependents.update(eqn.outvars)
         return dependents
 
@@ -147,7 +165,12 @@ class Context:
 
     @functools.cached_property
     def _outputs(self) -> set[Var]:
-        return {atom for atom in self.jaxpr.jaxpr.outvars if isinstance(atom, Var)}
+        return set(variables(self.jaxpr.jaxpr.outvars))
+
+
+def variables(atoms: Sequence[Atom]) -> list[Var]:
+    """The atoms that are no literals, and so can be hashed."""
+    return [atom for atom in atoms if isinstance(atom, Var)]
 
 
 def is_plain_array(aval: Any) -> bool:

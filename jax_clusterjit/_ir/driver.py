@@ -1,7 +1,8 @@
 """The one rewrite driver: it offers each equation, at any depth, to a rule."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Var
 
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
-from jax_clusterjit._ir.bodies import Body, bodies, substitute, with_bodies
+from jax_clusterjit._ir.bodies import Body, substitute, with_bodies
 from jax_clusterjit._ir.context import Context
 
 
@@ -18,7 +19,8 @@ class Replacement(NamedTuple):
     """Another way to compute the outputs of an equation.
 
     ``compute`` is a JAX function of ``operands``, which may be any values defined earlier in the
-    same jaxpr. It may also be a jaxpr, whose equations then keep their own source lines.
+    same jaxpr. It may also be a jaxpr, whose equations then keep their own source lines. Replacements
+    that share one function are traced once.
     """
 
     compute: Callable[..., Any] | ClosedJaxpr
@@ -43,36 +45,37 @@ def rewrite(
     *,
     enter: Callable[[JaxprEqn, Body], bool] = lambda eqn, body: True,
     finish: Callable[[ClosedJaxpr], ClosedJaxpr] = lambda jaxpr: jaxpr,
+    contexts: dict[Hashable, Context] | None = None,
 ) -> ClosedJaxpr:
     """Applies ``rule`` once to each equation, to those in a body before the one that holds it.
 
     Only bodies that ``enter`` accepts are visited, and ``finish`` is applied to each jaxpr that
-    was. If nothing changes, the result is ``jaxpr`` itself.
+    was. If nothing changes, the result is ``jaxpr`` itself. Passes that share ``contexts`` analyse a
+    jaxpr only once, for as long as it stays as it is.
     """
+    known = {} if contexts is None else contexts
 
-    def visit(context: Context) -> ClosedJaxpr:
-        builder = _Builder(context.jaxpr)
-        for original in context.jaxpr.eqns:
-            eqn = visit_bodies(original, context)
-            if replacement := rule(eqn, context):
-                builder.splice(eqn, replacement)
-            else:
-                builder.keep(eqn, changed=eqn is not original)
-        return finish(builder.build())
+    def visit(body: Body, parent: Context | None, caller: JaxprEqn | None) -> ClosedJaxpr:
+        key = body.jaxpr, parent, caller
+        context = known.pop(key, None) or Context(body.jaxpr, parent, caller, body.invariants)
+        changes: dict[JaxprEqn, tuple[JaxprEqn, Replacement | None]] = {}
+        for original in body.jaxpr.eqns:
+            eqn = visit_bodies(original, context) if original in context.bodies else original
+            if (replacement := rule(eqn, context)) or eqn is not original:
+                changes[original] = eqn, replacement
+        result = finish(_Builder(body.jaxpr).build(changes) if changes else body.jaxpr)
+        if result is body.jaxpr:
+            known[key] = context
+        return result
 
     def visit_bodies(eqn: JaxprEqn, context: Context) -> JaxprEqn:
-        if not (old := bodies(eqn)):
-            return eqn
-        is_mapped = eqn.primitive.name == "shard_map"
+        old, is_mapped = context.bodies[eqn], eqn.primitive.name == "shard_map"
         with _compat.inside_shard_map(eqn) if is_mapped else contextlib.nullcontext():
-            new = [
-                visit(Context(body.jaxpr, context, eqn, body.invariants)) if enter(eqn, body) else body.jaxpr
-                for body in old
-            ]
+            new = [visit(body, context, eqn) if enter(eqn, body) else body.jaxpr for body in old]
         unchanged = all(jaxpr is body.jaxpr for jaxpr, body in zip(new, old, strict=True))
         return eqn if unchanged else with_bodies(eqn, new)
 
-    return visit(Context(jaxpr))
+    return visit(Body("", jaxpr, ()), None, None)
 
 
 class _Builder:
@@ -83,23 +86,30 @@ class _Builder:
         self._consts = _compat.consts_of(original)
         self._eqns: list[JaxprEqn] = []
         self._replaced: dict[Var, Atom] = {}
-        self._changed = False
+        self._trace = functools.lru_cache(_trace)
 
-    def keep(self, eqn: JaxprEqn, changed: bool) -> None:
-        self._changed |= changed
+    def build(self, changes: Mapping[JaxprEqn, tuple[JaxprEqn, Replacement | None]]) -> ClosedJaxpr:
+        for original in self._original.eqns:
+            eqn, replacement = changes.get(original, (original, None))
+            self._splice(eqn, replacement) if replacement else self._keep(eqn)
+        outvars = substitute(self._original.jaxpr.outvars, self._replaced)
+        return _compat.edit(self._original, consts=self._consts, eqns=self._eqns, outvars=outvars)
+
+    def _keep(self, eqn: JaxprEqn) -> None:
         if self._replaced and (invars := substitute(eqn.invars, self._replaced)) != eqn.invars:
             eqn = _compat.rebind(eqn, invars)
         self._eqns.append(eqn)
 
-    def splice(self, eqn: JaxprEqn, replacement: Replacement) -> None:
-        self._changed = True
-        operands = substitute(replacement.operands, self._replaced)
-        if replacement.compute is _identity:
+    def _splice(self, eqn: JaxprEqn, replacement: Replacement) -> None:
+        compute, operands = replacement.compute, substitute(replacement.operands, self._replaced)
+        if compute is _identity:
             results = operands
-        elif isinstance(replacement.compute, ClosedJaxpr):
-            results = self._copy(replacement.compute, operands, eqn, is_new=False)
+        elif isinstance(compute, ClosedJaxpr):
+            results = self._copy(compute, operands, eqn, is_new=False)
         else:
-            results = self._copy(_trace(eqn, replacement), operands, eqn, is_new=True)
+            given, wanted = (tuple(a.aval for a in atoms) for atoms in (replacement.operands, eqn.outvars))
+            body = self._trace(compute, given, wanted, eqn.primitive.multiple_results, eqn.ctx)
+            results = self._copy(body, operands, eqn, is_new=True)
         self._replaced.update(zip(eqn.outvars, results, strict=True))
 
     def _copy(self, body: ClosedJaxpr, operands: list[Atom], place: JaxprEqn, is_new: bool) -> list[Atom]:
@@ -119,22 +129,15 @@ class _Builder:
             renamed.update(zip(eqn.outvars, results, strict=True))
         return substitute(body.jaxpr.outvars, renamed)
 
-    def build(self) -> ClosedJaxpr:
-        if not self._changed:
-            return self._original
-        outvars = substitute(self._original.jaxpr.outvars, self._replaced)
-        return _compat.edit(self._original, consts=self._consts, eqns=self._eqns, outvars=outvars)
 
-
-def _trace(eqn: JaxprEqn, replacement: Replacement) -> ClosedJaxpr:
-    """Traces a replacement in the context of ``eqn``, and gives its results the same types."""
-    compute: Any = replacement.compute
-    wanted: list[Any] = [var.aval for var in eqn.outvars]
-    given = [atom.aval for atom in replacement.operands]
+def _trace(
+    compute: Callable[..., Any], given: Sequence[Any], wanted: Sequence[Any], returns_many: bool, ctx: Any
+) -> ClosedJaxpr:
+    """Traces a replacement under the settings ``ctx`` of an equation, and gives its results their types."""
 
     def flat(*operands: Any) -> list[Any]:
         results = compute(*operands)
-        return list(results) if eqn.primitive.multiple_results else [results]
+        return list(results) if returns_many else [results]
 
     def typed(*operands: Any) -> list[Any]:
         run: Any = flat
@@ -142,7 +145,7 @@ def _trace(eqn: JaxprEqn, replacement: Replacement) -> ClosedJaxpr:
             run = jax.sharding.auto_axes(flat, out_sharding=[aval.sharding for aval in wanted])
         return [_compat.match_type(value, aval) for value, aval in zip(run(*operands), wanted, strict=True)]
 
-    with eqn.ctx.manager, _compat.neutral_tracing([*given, *wanted]):
+    with ctx.manager, _compat.neutral_tracing([*given, *wanted]):
         return _compat.trace_to_jaxpr(typed, given)
 
 

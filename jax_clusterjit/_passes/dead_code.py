@@ -6,6 +6,7 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
+from jax_clusterjit._ir.context import variables
 
 
 def eliminate_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
@@ -20,8 +21,8 @@ def eliminate_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
 
 def needed_for(closed: ClosedJaxpr, outputs: Sequence[Atom]) -> set[Var]:
     """The variables that these outputs, or any effect, depend on."""
-    needed = {atom for atom in outputs if isinstance(atom, Var)}
+    needed = set(variables(outputs))
     for eqn in reversed(closed.eqns):
         if eqn.effects or not needed.isdisjoint(eqn.outvars):
-            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
+            needed.update(variables(eqn.invars))
     return needed

@@ -50,12 +50,12 @@ def optimize(
         replacement = inline_call(eqn, context)
         return replacement if replacement and enter(eqn, bodies(eqn)[0]) else None
 
-    prune = functools.cache(eliminate_dead_code)  # Most passes leave most jaxprs as they were.
+    # Most passes leave most jaxprs as they were.
+    prune, contexts = functools.cache(eliminate_dead_code), {}
 
     def run(program: ClosedJaxpr, step: scatter.Pass) -> ClosedJaxpr:
-        result = rewrite(
-            program, step.rule, enter=functools.partial(enter, seeks=step.seeks), finish=step.finish or prune
-        )
+        enters = functools.partial(enter, seeks=step.seeks)
+        result = rewrite(program, step.rule, enter=enters, finish=step.finish or prune, contexts=contexts)
         if verifier.is_enabled():
             verifier.verify(program, result, step.name)
         return result

@@ -76,3 +76,29 @@ def test_constants_fold_exactly_and_up_to_a_size():
     small, *others = (Context(jaxpr).constant(atom) for atom in jaxpr.jaxpr.outvars)
     assert small.tolist() == [3, 0, -3, -6]
     assert others == [None, None, None]
+
+
+def test_a_shared_function_is_traced_once_for_each_type():
+    shapes = []
+
+    def cosine(x):
+        shapes.append(x.shape)
+        return lax.cos(x)
+
+    def rule(eqn, context):
+        return Replacement(cosine, eqn.invars) if eqn.primitive.name == "sin" else None
+
+    jaxpr = _ir.rewrite(jax.make_jaxpr(lambda x: jnp.sin(jnp.sin(jnp.sin(x))[0]))(X), rule)
+    np.testing.assert_allclose(jaxpr_as_fun(jaxpr)(X)[0], np.cos(np.cos(np.cos(0.5))), rtol=1e-6)
+    assert shapes == [(2,), ()]
+
+
+def test_passes_share_the_analysis_of_a_jaxpr_until_it_changes():
+    jaxpr, contexts, analysed = jax.make_jaxpr(NESTS["scan"](jnp.sin))(X), {}, []
+
+    def look(eqn, context):
+        context.remember("look", lambda: analysed.append(context.caller is None))
+
+    for rule in (look, look, sin_to_cos, look):
+        jaxpr = _ir.rewrite(jaxpr, rule, contexts=contexts)
+    assert analysed == [False, True, False, True]

@@ -198,3 +198,20 @@ def test_a_whole_write_under_a_flip_compiles():
 
     u = jnp.asarray(ramp(400, 400))
     assert_same(cj.jit(function)(u), function(u))  # On JAX 0.10, jax.jit aborts.
+
+
+def test_steps_that_differ_in_one_detail_share_no_loop(any_grid):
+    def step(u, v, box=np.s_[1:-1, 1:-1], shift=np.s_[2:10, 1:11], kind="add", power=2):
+        return getattr(u.at[box], kind)(v[shift] ** power - v[:8, 1:11])
+
+    changes = [{}, {"box": np.s_[2:, 1:-1]}, {"shift": np.s_[2:10, :10]}, {"kind": "max"}, {"power": 3}, {}]
+
+    def function(u, v, wider):
+        return [step(u, v, **change) for change in changes], step(v, u), step(u, u), step(u, wider)
+
+    assert "stencil_by_rows" in rules(function, ramp(10, 12) % 7, ramp(10, 12) % 5, ramp(11, 12) % 9)
+
+
+def test_on_an_explicit_mesh_of_one_device(any_grid):
+    with jax.set_mesh(Mesh(jax.devices("cpu")[:1], ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        assert "stencil_by_rows" in rules(lambda u: u.at[1:-1, 1:-1].set(around(u)), jnp.asarray(ramp(9, 11)))

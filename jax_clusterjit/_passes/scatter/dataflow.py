@@ -14,6 +14,7 @@ from jax_clusterjit._passes.scatter.update import UPDATES, has_static_shape, sha
 
 ELEMENTWISE = _numpy.names_with(_numpy.Trait.ELEMENTWISE) | {"pvary"}
 RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+ALIASES = frozenset({"fence", "reshape"})  # The result has the buffer of the operand.
 READS = frozenset({"slice", "dynamic_slice", "gather"})
 FUSIBLE = (
     ELEMENTWISE | RESHAPES | READS | {"concatenate", "empty", "iota", "pad", "rev", "stack", "transpose"}
@@ -271,14 +272,7 @@ def enclosing(context: Context | None) -> Iterator[JaxprEqn]:
 def strip(atom: Atom, names: frozenset[str], context: Context) -> Atom:
     """The value from which ``atom`` is made by primitives with these names alone."""
     while (eqn := context.producer(atom)) and eqn.primitive.name in names:
-        atom = eqn.invars[0]
-    return atom
-
-
-def stored(atom: Atom, context: Context) -> Atom:
-    """The value whose buffer ``atom`` is, but for reshapes and fences."""
-    while (eqn := context.producer(atom)) and eqn.primitive.name in ("fence", "reshape"):
-        atom = next(old for old, new in zip(eqn.invars, eqn.outvars, strict=False) if new is atom)
+        atom = eqn.invars[eqn.outvars.index(atom)]  # pyright: ignore[reportArgumentType]
     return atom
 
 

@@ -189,12 +189,14 @@ def in_span(shape: Sequence[int], axis: int, span: range) -> Array:
 
 def is_within(index: Array, span: range, size: int) -> Array:
     """Whether an ``index`` below ``size`` is in ``span``, which leaves some out."""
+    first, last, step = map(np.int32, (span[0], span[-1], span.step))
     if len(span) == 1:
-        return index == span[0]
-    tests = [index >= span[0]] * (span[0] >= span.step) + [index <= span[-1]] * (span[-1] + span.step < size)
-    if span.step > 1:
-        tests.append(lax.rem(index, np.int32(span.step)) == span[0] % span.step)
-    return functools.reduce(jnp.logical_and, tests)
+        return lax.eq(index, first)
+    tests = [lax.ge(index, first)] * (span[0] >= span.step)
+    tests += [lax.le(index, last)] * (span[-1] + span.step < size)
+    if step > 1:
+        tests.append(lax.eq(lax.rem(index, step), first % step))
+    return functools.reduce(lax.bitwise_and, tests)
 
 
 def _stretch(values: Array, box: Box, shape: Sequence[int]) -> Array:

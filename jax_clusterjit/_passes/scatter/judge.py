@@ -43,8 +43,11 @@ class Judge:
         # replace it. The key is its identity, since the turns of a Python loop have equal ones.
         self._verdicts: dict[int, _Verdict] = {}
 
-    def updates(self, context: Context) -> Iterator[Update]:
+    def updates(self, context: Context) -> list[Update]:
         """The updates of one jaxpr that the cost model can price."""
+        return context.remember(self.updates, lambda: list(self._priced_updates(context)))
+
+    def _priced_updates(self, context: Context) -> Iterator[Update]:
         for eqn in context.jaxpr.eqns:
             update = Update.of(eqn)
             if not (update and is_plain_array(update.operand.aval) and size_of(update.values)):

@@ -105,6 +105,10 @@ def box_read(eqn: JaxprEqn) -> Box | None:
 
 def locate(update: Update, context: Context) -> Write | None:
     """``update`` as a `Write`, if its indices are constants and treat no element more than a few times."""
+    return context.remember((locate, update.eqn), lambda: _locate(update, context))
+
+
+def _locate(update: Update, context: Context) -> Write | None:
     if not size_of(update.values) or not size_of(update.operand):
         return None
     columns = _index_columns(update, context)

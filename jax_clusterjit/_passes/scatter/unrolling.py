@@ -148,14 +148,15 @@ def _scan_in_runs(scan: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 def _fused_stencil(old: Atom, new: Atom, context: Context, judge: Judge) -> JaxprEqn | None:
     """The write that fills the buffer of ``new`` in one fused loop, from shifted reads of ``old``."""
     update = None
-    while (eqn := context.producer(new)) and (Update.of(eqn) or eqn.primitive.name in ("fence", "reshape")):
+    while (eqn := context.producer(new)) and (Update.of(eqn) or eqn.primitive.name in dataflow.ALIASES):
         update, new = Update.of(eqn), eqn.invars[0]
     if update and update.count == 1 and dataflow.uniform_value(new, context) is not None:
         eqn, new = update.eqn, update.values  # XLA turns this one into a pad itself.
     elif not (eqn and judge.has_rewritten(eqn)):
         return None
     work = dataflow.expression(new, old, context)
-    rows = [dataflow.stored(read.invars[0], context) for read in work.eqns if read.primitive.name == "gather"]
+    gathered = (read.invars[0] for read in work.eqns if read.primitive.name == "gather")
+    rows = [dataflow.strip(array, dataflow.ALIASES, context) for array in gathered]
     slices = sum(read.primitive.name not in dataflow.ELEMENTWISE for read in work.self_reads)
     is_shifted = slices > 1 or any(array is old for array in rows)
     return eqn if is_shifted and is_plain_array(old.aval) else None

@@ -37,6 +37,13 @@ class Grid:
         shape = [size if other == axis else 1 for other, size in enumerate(self.rows)]
         return lax.broadcasted_iota(jnp.int32, shape, axis)
 
+    def spread(self, array: Array) -> Array:
+        """``array``, broadcast to `rows`."""
+        return lax.broadcast_in_dim(array, self.rows, range(len(self.rows) - array.ndim, len(self.rows)))
+
+    def where(self, mask: Array, inside: Array, outside: Array) -> Array:
+        return lax.select(*map(self.spread, (mask, inside, outside)))
+
     def select(self, box: Box, within: Box, inside: Array, outside: Array, zero: Array) -> Array:
         """A choice by position, which must be right only ``within`` a larger box.
 
@@ -49,12 +56,13 @@ class Grid:
             if box[axis] != within[axis]
         ]
         if box[self.split :] != within[self.split :] and self.tiles > 1:
-            places = (self.index(self.split) * self.length + zero) + self.index(self.split + 1)
+            places = lax.add(lax.mul(self.index(self.split), np.int32(self.length)), zero)
+            places = lax.add(places, self.index(self.split + 1))
             masks.append(forms.is_within(places, box[-1], self.shape[-1]))
         elif box[self.split :] != within[self.split :]:
             table = np.zeros(self.inner, bool)
             table[np.ix_(*box[self.split :])] = True
             masks.append(jnp.asarray(table.ravel()))
         for mask in reversed(masks):
-            inside = jnp.where(mask, inside, outside)
+            inside = self.where(mask, inside, outside)
         return inside

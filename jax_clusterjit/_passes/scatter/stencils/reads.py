@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +26,9 @@ class Read:
         pairs = list(zip(term.view, _strides(shape_of(term.atom)), strict=True))
         # For each axis of the grid along which the term varies, its step in the flat array.
         self._steps = {place.axis: stride for place, stride in pairs if place.axis is not None}
-        self._origin = sum(place.offset * stride for place, stride in pairs)
+        self._row_steps = list(enumerate(_strides(grid.inner), grid.split))
+        skew = sum(term.needed[axis][0] * (self._steps.get(axis, 0) - step) for axis, step in self._row_steps)
+        self._first_start = sum(place.offset * stride for place, stride in pairs) + skew
         self._inner = [axis for axis in self._steps if axis >= grid.split]
         # The same for the axes that number the rows, and along each the first and last that are needed.
         self._outer = {axis: step for axis, step in self._steps.items() if axis < grid.split}
@@ -86,21 +87,21 @@ class Read:
         if not self.is_gathered:
             sizes = [size if axis in self._steps else 1 for axis, size in enumerate(grid.shape)]
             aligned = lax.pad(array, zero, self._padding).reshape(sizes)
-            row = [size if self._inner else 1 for size in grid.rows[grid.split :]]
-            aligned = jnp.broadcast_to(aligned, self.shape).reshape(*self.shape[: grid.split], *row)
+            inner = [size if self._inner else 1 for size in grid.rows[grid.split :]]
+            aligned = jnp.broadcast_to(aligned, self.shape).reshape(*self.shape[: grid.split], *inner)
             return aligned if self.is_sliced else fence(aligned)
-        starts = self._start({axis: grid.index(axis) for axis in self._outer})
+        row = {axis: grid.index(axis) for axis in self._outer}
+        strides = [lax.mul(row[axis], np.int32(step)) for axis, step in self._outer.items()]
+        starts, flat = lax.add(functools.reduce(lax.add, strides), np.int32(self._first_start)), array.ravel()
         dnums = lax.GatherDimensionNumbers((len(grid.rows) - 1,), (), (0,))
-        rows = lax.gather(array.ravel(), starts, dnums, (grid.length,), mode="clip")
+        rows = lax.gather(flat, starts, dnums, (grid.length,), mode="clip")
         for corner in self.clipped_rows:
             start = self._start(corner)
-            end = lax.slice(
-                array.ravel(), *([min(max(n, 0), array.size)] for n in (start, start + grid.length))
-            )
-            filler = jnp.broadcast_to(zero, grid.length - end.size)
-            row = fence(jnp.concatenate([filler, end] if start < 0 else [end, filler]))
-            tests = (grid.index(axis) == position for axis, position in corner.items())
-            rows = jnp.where(functools.reduce(jnp.logical_and, tests), row, rows)
+            end = lax.slice(flat, *([min(max(n, 0), flat.size)] for n in (start, start + grid.length)))
+            filler = lax.broadcast(zero, [grid.length - end.size])
+            window = fence(lax.concatenate([filler, end] if start < 0 else [end, filler], 0))
+            tests = (lax.eq(row[axis], np.int32(position)) for axis, position in corner.items())
+            rows = grid.where(functools.reduce(lax.bitwise_and, tests), window, rows)
         return rows
 
     @functools.cached_property
@@ -112,15 +113,9 @@ class Read:
             padding.append((-offset, last + offset - (size - 1) * step, step - 1))
         return padding
 
-    @property
-    def _row_steps(self) -> list[tuple[int, int]]:
-        return list(enumerate(_strides(self._grid.inner), self._grid.split))
-
-    def _start(self, row: Mapping[int, Any]) -> Any:
+    def _start(self, row: Mapping[int, int]) -> int:
         """Where in the flat array the window of a row starts."""
-        spans = self._term.needed
-        skew = sum(spans[axis][0] * (self._steps.get(axis, 0) - step) for axis, step in self._row_steps)
-        return self._origin + skew + sum(index * self._outer[axis] for axis, index in row.items())
+        return self._first_start + sum(index * self._outer[axis] for axis, index in row.items())
 
 
 def _strides(shape: tuple[int, ...]) -> list[int]:

@@ -1,9 +1,9 @@
 """Chooses the arrays to compute row by row, and builds their loops."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
@@ -30,13 +30,17 @@ def plan_stencils(context: Context, judge: Judge) -> Plan:
         return {}
     chosen = dict(_choose(context, judge))
     plan: Plan = {}
+    loops: dict[Hashable, Callable[..., Array]] = {}  # Equal steps share a function, and so a trace.
     for root, (stencil, grid) in chosen.items():
-        stored = [
-            atom
-            for atom in stencil.overwritable
-            if not (eqn := context.producer(atom)) or atom in chosen or eqn.primitive.name not in _FUSED
-        ]
-        plan[root] = _by_rows(stencil, grid, stored, tag=len(plan))
+        in_place = frozenset(
+            number
+            for number, atom in enumerate(stencil.sources)
+            if any(atom is other for other in stencil.overwritable)
+            and (not (eqn := context.producer(atom)) or atom in chosen or eqn.primitive.name not in _FUSED)
+        )
+        loop = functools.partial(_by_rows, stencil, grid, in_place)
+        loop = loops.setdefault((stencil.structure, grid, in_place), loop)
+        plan[root] = Replacement(loop, [_compat.index_literal(len(plan), beside=root), *stencil.sources])
     return plan
 
 
@@ -105,32 +109,28 @@ def _is_thin(update: Update) -> bool:
     return is_thin(update.values, update.operand)
 
 
-def _by_rows(stencil: Stencil, grid: Grid, in_place: Sequence[Atom], tag: int) -> Replacement:
+def _by_rows(stencil: Stencil, grid: Grid, in_place: frozenset[int], tag: Array, *arrays: Array) -> Array:
     """The loop may overwrite the sources that are ``in_place``. The others go behind a fence of its own.
 
     XLA would put a gather in memory if two stencils shared it, or if it could hoist it from a loop.
     """
-    sources, direct = stencil.sources, set(map(id, in_place))
-
-    def compute(*arrays: Array) -> Array:
-        stored = dict(zip(map(id, sources), arrays, strict=True))
-        apart = [key for key, array in stored.items() if array.size > 1 and key not in direct]
-        *fenced, hidden_tag = fence_p.bind(*(stored[key] for key in apart), np.int32(tag))
-        stored.update(zip(apart, fenced, strict=True))
-        zero = hidden_tag - np.int32(tag)
-        values: dict[Term, Array] = {}
-        for term in stencil.terms:
-            if term.eqn:
-                values[term] = _evaluate(term, term.eqn, [values[part] for part in term.operands], grid, zero)
-            elif id(term.atom) in direct:
-                values[term] = _disguised(stored[id(term.atom)].reshape(grid.rows), zero)
-            else:
-                values[term] = jnp.broadcast_to(Read(term, grid)(stored[id(term.atom)]), grid.rows)
-        result = fence(values[stencil.root])
-        # XLA would copy the array to fuse its reshape into a later update.
-        return result if grid.rows == grid.shape else fence(result.reshape(grid.shape))
-
-    return Replacement(compute, sources)
+    stored = dict(zip(map(id, stencil.sources), arrays, strict=True))
+    direct = {id(stencil.sources[number]) for number in in_place}
+    apart = [key for key, array in stored.items() if array.size > 1 and key not in direct]
+    *fenced, hidden_tag = fence_p.bind(*(stored[key] for key in apart), tag)
+    stored.update(zip(apart, fenced, strict=True))
+    zero = lax.sub(hidden_tag, tag)
+    values: dict[Term, Array] = {}
+    for term in stencil.terms:
+        if term.eqn:
+            values[term] = _evaluate(term, term.eqn, [values[part] for part in term.operands], grid, zero)
+        elif id(term.atom) in direct:
+            values[term] = _disguised(stored[id(term.atom)].reshape(grid.rows), zero)
+        else:
+            values[term] = grid.spread(Read(term, grid)(stored[id(term.atom)]))
+    result = fence(values[stencil.root])
+    # XLA would copy the array to fuse its reshape into a later update.
+    return result if grid.rows == grid.shape else fence(result.reshape(grid.shape))
 
 
 def _evaluate(term: Term, eqn: JaxprEqn, operands: Sequence[Array], grid: Grid, zero: Array) -> Array:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from jax_clusterjit._compat import Atom
+from jax_clusterjit._passes.scatter.dataflow import ELEMENTWISE
 from jax_clusterjit._passes.scatter.regions import Box
 from jax_clusterjit._passes.scatter.update import UPDATES, dtype_of, shape_of, size_of
 
@@ -65,11 +67,11 @@ class Stencil:
     def root(self) -> Term:
         return self.terms[-1]
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[Term]:
         return [term for term in self.terms if term.eqn is None]
 
-    @property
+    @functools.cached_property
     def sources(self) -> list[Atom]:
         return list({id(term.atom): term.atom for term in self.reads}.values())
 
@@ -87,7 +89,7 @@ class Stencil:
         is_shifted = any(self.views(atom) > 1 for atom in self.sources if size_of(atom) > 1)
         return any(is_shifted or eqn.primitive.name in UPDATES for eqn in self.layered)
 
-    @property
+    @functools.cached_property
     def overwritable(self) -> list[Atom]:
         """The sources of the root's type of which each element is read only for its own place."""
         root = self.root
@@ -95,13 +97,27 @@ class Stencil:
         kind = shape_of(root.atom), dtype_of(root.atom)
         return [a for a in self.sources if id(a) not in shifted and (shape_of(a), dtype_of(a)) == kind]
 
-    @property
+    @functools.cached_property
     def eqns(self) -> list[JaxprEqn]:
         return list({id(term.eqn): term.eqn for term in self.terms if term.eqn}.values())
 
-    @property
+    @functools.cached_property
     def layered(self) -> list[JaxprEqn]:
         return [eqn for eqn in self.eqns if eqn.primitive.name in LAYERED]
+
+    @property
+    def structure(self) -> Hashable:
+        """Equal for stencils that are the same function of their `sources`."""
+        numbers = {id(one): n for group in (self.terms, self.sources) for n, one in enumerate(group)}
+
+        def describe(term: Term) -> Hashable:
+            if term.eqn is None:
+                return numbers[id(term.atom)], term.view
+            # The views of the reads, and the boxes, say all that matters of the other equations.
+            params = term.eqn.params.items() if term.eqn.primitive.name in ELEMENTWISE else ()
+            return term.eqn.primitive, *params, *term.boxes, *(numbers[id(part)] for part in term.operands)
+
+        return tuple((term.atom.aval, term.needed, describe(term)) for term in self.terms)
 
 
 def is_thin(part: Atom, whole: Atom) -> bool:

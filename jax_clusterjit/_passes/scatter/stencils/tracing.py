@@ -70,6 +70,10 @@ def trace(root: Atom, held: Container[int], context: Context) -> Stencil:
 
 def is_liftable(eqn: JaxprEqn, context: Context) -> bool:
     """Whether each element of the result comes from those at fixed offsets in the operands."""
+    return context.remember((is_liftable, eqn), lambda: _is_liftable(eqn, context))
+
+
+def _is_liftable(eqn: JaxprEqn, context: Context) -> bool:
     atoms, name = (*eqn.invars, *eqn.outvars), eqn.primitive.name
     if eqn.ctx.xla_metadata or not all(map(_is_vectorised, atoms)) or not size_of(atoms[-1]):
         return False
