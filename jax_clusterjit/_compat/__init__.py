@@ -34,10 +34,13 @@ from jax_clusterjit._compat.arrays import (
     wrap_keys,
 )
 from jax_clusterjit._compat.call_primitives import (
+    annotate_residuals,
     as_single_call,
     bind_call,
     call_primitive,
     define_call,
+    holds_indices,
+    note_primitive,
     pass_live_consts,
 )
 from jax_clusterjit._compat.calls import (

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core as extend_core
 from jax.extend.core import ClosedJaxpr, Primitive, Var
 
-from jax_clusterjit._compat.jaxprs import build_jaxpr, consts_as_inputs, consts_of, trace_to_jaxpr
+from jax_clusterjit._compat.jaxprs import build_jaxpr, consts_as_inputs, consts_of, edit, trace_to_jaxpr
 from jax_clusterjit._compat.private import (
     JAX_VERSION,
     ad,
+    batching,
     checkify,
     core,
     discharge,
+    lu,
     mlir,
     pe,
 )
@@ -64,6 +68,64 @@ def _closed_call_primitive(name: str) -> Primitive:
     ad.fancy_transposes[primitive] = transpose
     old_discharge.register_discharge_rule(primitive)(discharge_refs)
     return primitive
+
+
+def note_primitive(name: str) -> Primitive:
+    """An identity on integers or booleans, whose parameters describe its operand. ``vmap`` drops it."""
+    primitive = Primitive(name)
+    primitive.def_impl(lambda value, **_: value)
+    primitive.def_abstract_eval(lambda aval, **_: aval)
+    ad.defjvp_zero(primitive)
+    batching.fancy_primitive_batchers[primitive] = lambda axis, values, axes, **params: (
+        primitive.bind(*values, **params) if axes[0] is None else values[0],
+        axes[0],
+    )
+    mlir.register_lowering(primitive, lambda ctx, value, **_: [value], cacheable=False)
+    return primitive
+
+
+Describe = Callable[[ClosedJaxpr, Mapping[int, int]], Iterable[tuple[int, dict[str, Any]]]]
+
+
+def annotate_residuals(call: Primitive, note: Primitive, describe: Describe) -> None:
+    """Where a `call_primitive` takes indices from an earlier call, its body starts with notes on them.
+
+    ``describe`` gets the earlier jaxpr and, by operand, the numbers of its outputs.
+    """
+
+    def bind(original: Callable[..., Any], trace: Any, args: Any, avals: Any, params: Any) -> Any:
+        sources: dict[ClosedJaxpr, dict[int, int]] = collections.defaultdict(dict)
+        for number, arg in enumerate(args):
+            eqn: Any = arg.parent if isinstance(arg, pe.DynamicJaxprTracer) else None
+            if eqn and eqn.primitive is call and holds_indices(arg.aval):
+                sources[eqn.params["call_jaxpr"]][number] = eqn.outvars.index(arg.val)
+        notes = dict(item for source in sources.items() for item in describe(*source))
+        return original(trace, args, avals, _with_notes(params, note, notes) if notes else params)
+
+    # From JAX 0.12, a primitive of its own stands for a call that waits to be transposed.
+    for primitive in (call, ad.vjp_node(call)) if JAX_VERSION >= (0, 12) else (call,):
+        primitive.def_bind_with_trace(functools.partial(bind, primitive.bind_with_trace))
+
+
+def holds_indices(aval: Any) -> bool:
+    return isinstance(aval, core.ShapedArray) and getattr(aval.dtype, "kind", "") in ("b", "i", "u")
+
+
+def _with_notes(params: dict[str, Any], note: Primitive, notes: Mapping[int, Any]) -> dict[str, Any]:
+    if JAX_VERSION < (0, 11):
+        (body,) = params["subfuns"]
+
+        def noted(*args: Any) -> Any:
+            return body.call_wrapped(
+                *(note.bind(x, **notes[n]) if n in notes else x for n, x in enumerate(args))
+            )
+
+        return params | {"subfuns": (lu.wrap_init(noted, debug_info=body.debug_info),)}
+    body = params["call_jaxpr"]
+    old = body.jaxpr.invars
+    new = [Var(var.aval) if number in notes else var for number, var in enumerate(old)]
+    eqns = [core.new_jaxpr_eqn([new[n]], [old[n]], note, own, core.no_effects) for n, own in notes.items()]
+    return params | {"call_jaxpr": edit(body, invars=new, eqns=[*eqns, *body.eqns])}
 
 
 def bind_call(primitive: Primitive, jaxpr: ClosedJaxpr, *args: Any) -> list[Any]:

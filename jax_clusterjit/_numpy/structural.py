@@ -146,7 +146,7 @@ _IDENTITIES = """
 IDENTITIES = frozenset(_IDENTITIES.split())
 
 register(dict.fromkeys(IDENTITIES, _identity), Trait.NARROW)
-register({"copy": _identity, "pvary": _identity, "stop_gradient": _identity}, Trait.MOVES)
+register(dict.fromkeys(("copy", "known_residual", "pvary", "stop_gradient"), _identity), Trait.MOVES)
 register(
     {
         "broadcast_in_dim": _broadcast_in_dim,

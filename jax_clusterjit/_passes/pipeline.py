@@ -15,7 +15,7 @@ from jax_clusterjit._ir import Context, Replacement, contains, rewrite, verifier
 from jax_clusterjit._ir.bodies import Body, bodies, register_call
 from jax_clusterjit._ir.inspection import primitives, runs
 from jax_clusterjit._options import ScatterMode
-from jax_clusterjit._passes import scatter
+from jax_clusterjit._passes import residuals, scatter
 from jax_clusterjit._passes.dead_code import eliminate_dead_code
 from jax_clusterjit._passes.inliner import inline_call, inline_definition
 from jax_clusterjit._passes.target import Target
@@ -35,6 +35,7 @@ def optimize(
     if mode == "off" or not (foreign or scatter.has_subject(jaxpr, target)):
         return jaxpr
     subjects = scatter.subjects(target) | foreign
+    recomputes = mode == "auto" and target.is_cpu  # No other platform was timed with it.
 
     def enter(eqn: JaxprEqn, body: Body, seeks: frozenset[str] = frozenset()) -> bool:
         # A nested function with a mode of its own keeps it, unless no scatter may remain.
@@ -43,6 +44,8 @@ def optimize(
         return len(body.jaxpr.eqns) <= _SMALL_CALLEE or runs(eqn, subjects | seeks)
 
     def inline(eqn: JaxprEqn, context: Context) -> Replacement | None:
+        if eqn.primitive is residuals.note_p and not recomputes:
+            return Replacement.by(*eqn.invars)
         if wants_report and eqn.primitive in _MODES and not enter(eqn, body := bodies(eqn)[0]):
             optimize(body.jaxpr, _MODES[eqn.primitive], Target(target.platforms, target.partitioned), log)
         if mode == "auto" and (definition := _compat.foreign_definition(eqn.primitive, target.platforms)):
@@ -63,6 +66,8 @@ def optimize(
     wants_report, log = log is not None, log or scatter.Log()
     already_logged = len(log.rewrites)
     program = run(jaxpr, scatter.Pass("inline", inline, lambda body: prune(_compat.on_one_mesh(body))))
+    if recomputes:
+        program = run(program, scatter.Pass("recompute", residuals.recompute))
     for step in scatter.passes(program, mode, target, log):
         program = run(program, step)
     return program if len(log.rewrites) > already_logged else jaxpr
@@ -129,3 +134,4 @@ _PRIMITIVES = {
 _MODES = {primitive: mode for mode, primitive in _PRIMITIVES.items()}
 for _primitive in _MODES:
     register_call(_primitive)
+_compat.annotate_residuals(_PRIMITIVES["auto"], residuals.note_p, residuals.notes)
