@@ -59,7 +59,12 @@ from jax_clusterjit._compat.deferral import (
     TRANSFORMING_TRACERS,
     is_transforming,
 )
-from jax_clusterjit._compat.definitions import definition, host_function, uses_default_generator
+from jax_clusterjit._compat.definitions import (
+    definition,
+    host_function,
+    lower_as_unrolled_threefry,
+    uses_default_generator,
+)
 from jax_clusterjit._compat.dimensions import (
     SymbolicDim,
     as_dimension,

@@ -6,18 +6,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 from jax_clusterjit._compat.private import (
     JAX_VERSION,
     callback,
     config,
     lax,
+    mlir,
     philox2x32,
     philox4x32,
     prng,
     random,
     special,
+    threefry2x32,
     threefry4x32,
 )
 
@@ -32,7 +34,14 @@ def uses_default_generator(eqn: JaxprEqn) -> bool:
     """Whether an equation that seeds, splits or draws from a key means partitionable Threefry."""
     impl = eqn.params.get("impl") or eqn.invars[0].aval.dtype._impl  # pyright: ignore[reportAttributeAccessIssue]
     is_single = eqn.params.get("num_streams", 1) == 1
-    return impl.name == "threefry2x32" and is_single and config.threefry_partitionable.value
+    with eqn.ctx.manager:
+        return impl.name == "threefry2x32" and is_single and config.threefry_partitionable.value
+
+
+def lower_as_unrolled_threefry(primitive: Primitive) -> None:
+    """Lowers the hash of two words of key and two of counter as JAX does for an accelerator."""
+    rounds = functools.partial(threefry2x32._threefry2x32_lowering, use_rolled_loops=False)
+    mlir.register_lowering(primitive, mlir.lower_fun(rounds))
 
 
 def definition(eqn: JaxprEqn) -> Callable[..., Any] | None:

@@ -32,7 +32,7 @@ from jax._src.lib import _jax, jax_jit, lapack
 from jax._src.lib.mlir.dialects import func, hlo, sdy
 from jax._src.numpy import array_methods, einsum
 from jax._src.random import core as random
-from jax._src.random import philox2x32, philox4x32, prng, threefry4x32
+from jax._src.random import philox2x32, philox4x32, prng, threefry2x32, threefry4x32
 from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
 from jax._src.tree_util import dispatch_registry

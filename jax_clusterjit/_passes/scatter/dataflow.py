@@ -17,7 +17,10 @@ RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 ALIASES = frozenset({"fence", "reshape"})  # The result has the buffer of the operand.
 READS = frozenset({"slice", "dynamic_slice", "gather"})
 FUSIBLE = (
-    ELEMENTWISE | RESHAPES | READS | {"concatenate", "empty", "iota", "pad", "rev", "stack", "transpose"}
+    ELEMENTWISE
+    | RESHAPES
+    | READS
+    | {"concatenate", "empty", "iota", "pad", "rev", "stack", "threefry_rounds", "transpose"}
 )
 
 REDUCTIONS = frozenset(

@@ -107,6 +107,12 @@ class Judge:
                 self.record(rule, update.eqn)
         return not objection
 
+    def accepts_routine(self, rule: str, eqn: JaxprEqn, estimate: cost.Estimate, context: Context) -> bool:
+        """Whether to apply ``rule`` to an equation that is no update. Only a yes is logged."""
+        if is_accepted := self.would_accept((*eqn.invars, *eqn.outvars), estimate, context):
+            self.record(rule, eqn)
+        return is_accepted
+
     def would_accept(
         self,
         operands: Sequence[Atom],

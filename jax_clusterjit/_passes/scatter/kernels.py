@@ -42,12 +42,11 @@ _PRIMITIVES = frozenset(
 
 
 def plan_kernels(context: Context, judge: Judge) -> Plan:
-    """Wraps each outermost loop that qualifies. JAX makes a loop of each batch of random bits, too."""
+    """Wraps each outermost loop that qualifies."""
     around = [eqn for eqn in dataflow.enclosing(context) if eqn.primitive.name in LOOPS]
     if any(_is_worthwhile(loop, context, judge) for loop in around):
         return {}
-    names = LOOPS | dataflow.HASHES if around else LOOPS
-    loops = [eqn for eqn in context.jaxpr.eqns if eqn.primitive.name in names and eqn.outvars]
+    loops = [eqn for eqn in context.jaxpr.eqns if eqn.primitive.name in LOOPS and eqn.outvars]
     plan: Plan = {}
     for loop in loops:
         if _is_worthwhile(loop, context, judge):

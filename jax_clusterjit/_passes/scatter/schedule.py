@@ -122,7 +122,6 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
     return [
         normalize,
         *if_updates(*removing),
-        *on_routines(routines.AS_STENCILS),
         on_jaxprs(plan_stencils),
         *if_updates(
             *fusing,
@@ -143,6 +142,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         on_jaxprs(shared_pads.plan_shared_pads),
         on_jaxprs(ordering.plan_held_reads),
         report,
+        *on_routines(routines.ANYWHERE),
         *([on_jaxprs(kernels.plan_kernels)] if _compat.SPLITS_SMALL_LOOPS and not target.exported else ()),
         *on_routines(routines.OUTSIDE_KERNELS),
         on_equations(short_axes.fuse_short_axes)._replace(seeks=short_axes.SUBJECTS),

@@ -4,7 +4,16 @@ Times are nanoseconds, fitted to ``benchmarks/sweep.py``. Only their ratios matt
 are for an H100, and the other modules for two x86 cores.
 """
 
-from jax_clusterjit._passes.scatter.cost import chains, gpu, gpu_loops, libraries, loops, stencils, updates
+from jax_clusterjit._passes.scatter.cost import (
+    chains,
+    gpu,
+    gpu_loops,
+    libraries,
+    loops,
+    stencils,
+    updates,
+    windows,
+)
 from jax_clusterjit._passes.scatter.cost.machine import Estimate, is_tiny, trips
 
 MARGIN = 1.2  # The speed-up that an estimate must promise.
@@ -25,4 +34,5 @@ __all__ = [
     "stencils",
     "trips",
     "updates",
+    "windows",
 ]

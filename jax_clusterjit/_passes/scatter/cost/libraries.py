@@ -52,6 +52,12 @@ def sort(eqn: JaxprEqn) -> Estimate:
     return Estimate(14.0 * size * math.log2(length), after, extra_bytes=4 * size)  # For the places.
 
 
+def hashing(eqn: JaxprEqn) -> Estimate:
+    """JAX's loop over the rounds of a hash is a dozen kernels for each trip, unless it is tiny."""
+    size, is_key = size_of(eqn.outvars[0]), eqn.primitive.name != "random_bits"
+    return Estimate((3000 if size > _VECTOR else 300) + 4.5 * size, 50 + (3.0 if is_key else 1.5) * size)
+
+
 def _is_streamed(terms: Atom, context: Context) -> bool:
     """Whether ``terms`` are broadcast from smaller arrays, as between all pairs of bodies.
 

@@ -6,27 +6,34 @@ from jax.extend.core import JaxprEqn
 
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter.judge import Judge
+from jax_clusterjit._passes.scatter.routines import convolutions, hashes, pooling
 from jax_clusterjit._passes.scatter.update import has_static_shape, size_of
 
 Table = Mapping[str, Callable[[JaxprEqn, Context, Judge], Replacement | None]]
 
-# These become shifted slices, which the rules for stencils then take.
-AS_STENCILS: Table = {}
+# What replaces these may go into a loop that becomes one kernel.
+ANYWHERE: Table = {
+    **dict.fromkeys(("random_bits", "random_fold_in", "random_split"), hashes.unroll_hash),
+    "conv_general_dilated": convolutions.convolution_to_shifts,
+    "select_and_scatter_add": pooling.select_the_winners,
+    **dict.fromkeys(pooling.REDUCTIONS, pooling.window_to_shifts),
+}
 # These are left as they are in a loop that has become one kernel.
 OUTSIDE_KERNELS: Table = {}
-SUBJECTS = frozenset({*AS_STENCILS, *OUTSIDE_KERNELS})
+SUBJECTS = frozenset({*ANYWHERE, *OUTSIDE_KERNELS})
 
 _MIN_ELEMENTS = 64
 
 
 def is_subject(eqn: JaxprEqn) -> bool:
     """Whether ``eqn`` is reason enough to run the passes."""
-    atoms = (*eqn.invars, *eqn.outvars)
-    if eqn.primitive.name not in SUBJECTS or not all(map(has_static_shape, atoms)):
-        return False
-    return max(map(size_of, atoms)) >= _MIN_ELEMENTS
+    return eqn.primitive.name in SUBJECTS and max(_sizes(eqn)) >= _MIN_ELEMENTS
 
 
 def replace(table: Table, eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     rule = table.get(eqn.primitive.name)
-    return rule(eqn, context, judge) if rule and is_subject(eqn) and not eqn.ctx.xla_metadata else None
+    return rule(eqn, context, judge) if rule and min(_sizes(eqn)) and not eqn.ctx.xla_metadata else None
+
+
+def _sizes(eqn: JaxprEqn) -> list[int]:
+    return [size_of(atom) if has_static_shape(atom) else 0 for atom in (*eqn.invars, *eqn.outvars)]

@@ -1,0 +1,91 @@
+"""Estimates for convolutions and pooling, against a pass over the result for each shift."""
+
+import math
+
+from jax.extend.core import JaxprEqn
+
+from jax_clusterjit._ir import Context
+from jax_clusterjit._passes.scatter import dataflow
+from jax_clusterjit._passes.scatter.cost.machine import STREAM, Estimate
+from jax_clusterjit._passes.scatter.geometry import Convolution, slides
+from jax_clusterjit._passes.scatter.update import dtype_of, shape_of, size_of
+
+_TERM = 0.015  # For each byte of a shift that is vectorised.
+_SCALAR_TERM = 0.6
+_TRANSPOSED = 0.8  # For each element.
+_LIBRARY_CALL, _LAUNCHES = 8000.0, 3000.0
+_MAX_SHIFTS = 1 << 16  # Their offsets are a constant table.
+
+
+def convolution(conv: Convolution, itemsize: int) -> Estimate:
+    """The library holds a copy of the input, as the shifts do."""
+    taps, places = math.prod(conv.taps), math.prod(conv.places)
+    if min(taps, places) == 1 or min(conv.inputs * taps, places) > _MAX_SHIFTS:
+        return Estimate(1, 1)  # The first is a matrix product.
+    spans = zip(conv.places, conv.place_steps, conv.taps, conv.tap_steps, strict=True)
+    padded = conv.groups * conv.batch * conv.inputs * math.prod(p * s + (t - 1) * d for p, s, t, d in spans)
+    padding = padded * (STREAM * itemsize + _TRANSPOSED * (conv.groups * conv.inputs > 1))
+    before, after, _ = (_by_places if conv.has_wide_kernel else _by_taps)(conv, taps, places, itemsize)
+    return Estimate(_LIBRARY_CALL + before, _LAUNCHES + padding + after)
+
+
+def _by_taps(conv: Convolution, taps: int, places: int, itemsize: int) -> Estimate:
+    """The library packs a row for each place, and is slowest at that in three dimensions."""
+    rows, terms = conv.groups * conv.batch * places, taps * conv.inputs * conv.outputs
+    packing = (20 + 0.1 * taps * conv.inputs) if conv.outputs < 16 else 5
+    packing += taps * (0.35, 0.7, 10)[min(len(conv.taps), 3) - 1]
+    length, step = (conv.groups, 1) if conv.has_minor_groups else (conv.places[-1], conv.place_steps[-1])
+    storing = conv.outputs * (STREAM * itemsize + _TRANSPOSED * (not conv.keeps_layout))
+    return Estimate(
+        rows * (packing + 0.012 * terms), rows * (terms * _term(length, step, itemsize) + storing)
+    )
+
+
+def _by_places(conv: Convolution, taps: int, places: int, itemsize: int) -> Estimate:
+    """XLA makes one more dimension of groups with several channels, and then multiplies all their pairs."""
+    weights, is_vector = conv.groups * conv.inputs * taps, conv.batch * conv.outputs == 1
+    has_group_axis = conv.splits_batch and not is_vector
+    each = 0.1
+    if len(conv.taps) + has_group_axis > 2:
+        each = (2.5 + 0.7 * conv.outputs) * (conv.groups if has_group_axis else 1)
+    product = 0.08 * itemsize if is_vector else 3 + 0.3 * (conv.batch + conv.outputs)
+    return Estimate(weights * (5 + each * conv.batch * places), places * (1000 + weights * product))
+
+
+def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
+    """XLA vectorises only a simple window, and only over channels."""
+    array, result, params = eqn.invars[0], eqn.outvars[0], eqn.params
+    axes, itemsize = slides(eqn, result), dtype_of(result).itemsize
+    count, last = math.prod(axis.size for axis in axes), axes[-1]
+    is_simple = count < 9 or sum(axis.size > 1 for axis in axes) == 1 or all(axis.is_tiling for axis in axes)
+    if (is_simple and last.size == 1) or not 2 < count <= _MAX_SHIFTS:
+        return Estimate(1, 1)
+    sides = zip(shape_of(array), params["base_dilation"], params["padding"], strict=True)
+    padded = math.prod((size - 1) * dilation + 1 + low + high for size, dilation, (low, high) in sides)
+    copied, terms = padded * itemsize * (padded != size_of(array)), size_of(result) * count
+    after = _LAUNCHES + 2 * STREAM * copied + terms * _term(last.places, last.stride, itemsize)
+    # The padded copy takes the place of an array that XLA would hold, unless that is an argument.
+    is_transient = context.producer(array) or dataflow.carry_number(array, context) is not None
+    return Estimate(0.25 * min(last.stride, 2) * terms, after, 0 if is_transient else copied)
+
+
+def winners(eqn: JaxprEqn) -> Estimate:
+    """XLA reduces each window with an index for each axis, and then scatters."""
+    (values, array), axes = eqn.invars, slides(eqn, eqn.invars[0])
+    count, itemsize, (_, stride, places) = (
+        math.prod(axis.size for axis in axes),
+        dtype_of(array).itemsize,
+        axes[-1],
+    )
+    if count > _MAX_SHIFTS:
+        return Estimate(1, 1)
+    each = _term(places, stride, itemsize) + _term(stride if stride > 1 else places, 1, itemsize)
+    before = size_of(values) * (5 + count * (0.5 + sum(axis.size > 1 for axis in axes)))
+    return Estimate(before, 2 * _LAUNCHES + 1.5 * each * size_of(values) * count + 0.5 * size_of(array))
+
+
+def _term(length: int, step: int, itemsize: int) -> float:
+    """One element of a shift, in rows of ``length`` that are read at every ``step``."""
+    if length < 8 or step > 2:
+        return _SCALAR_TERM
+    return _TERM * itemsize * step * (1 + 8 / length)

@@ -1,0 +1,91 @@
+"""The sizes of a convolution or a sliding window, whatever the order of the axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn
+from jax.lax import ConvDimensionNumbers
+
+from jax_clusterjit._compat import Atom
+from jax_clusterjit._passes.scatter.update import shape_of
+
+_VECTOR = 8
+
+
+class Convolution(NamedTuple):
+    axes: ConvDimensionNumbers
+    groups: int
+    # Whether the groups are cut from the batch, and not from the channels.
+    splits_batch: bool
+    # These three are for one group.
+    batch: int
+    inputs: int
+    outputs: int
+    # The extent of the kernel and of the result, and their steps through the padded input.
+    taps: Sequence[int]
+    places: Sequence[int]
+    tap_steps: Sequence[int]
+    place_steps: Sequence[int]
+    padding: list[tuple[int, int, int]]
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> Convolution:
+        params, axes = eqn.params, eqn.params["dimension_numbers"]
+        outputs, inputs, *taps = (shape_of(eqn.invars[1])[axis] for axis in axes.rhs_spec)
+        batch, _, *places = (shape_of(eqn.outvars[0])[axis] for axis in axes.out_spec)
+        groups = params["feature_group_count"] * params["batch_group_count"]
+        sides = zip(params["padding"], params["lhs_dilation"], strict=True)
+        return cls(
+            axes,
+            groups,
+            params["batch_group_count"] > 1,
+            batch,
+            inputs,
+            outputs // groups,
+            taps,
+            places,
+            params["rhs_dilation"],
+            params["window_strides"],
+            [(low, high, dilation - 1) for (low, high), dilation in sides],
+        )
+
+    @property
+    def has_wide_kernel(self) -> bool:
+        return math.prod(self.taps) > math.prod(self.places)
+
+    @property
+    def has_minor_groups(self) -> bool:
+        """Whether a loop is better vectorised over the groups than along a row."""
+        is_last = self.axes.lhs_spec[0 if self.splits_batch else 1] == len(self.taps) + 1
+        return self.groups >= _VECTOR and (is_last or self.places[-1] < _VECTOR)
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Whether the result needs no transpose."""
+        sizes = [self.batch, self.groups * self.outputs, *self.places]
+        order = [0, *range(2, len(sizes)), 1] if self.has_minor_groups else range(len(sizes))
+        axes = [self.axes.out_spec[axis] for axis in order if sizes[axis] > 1]
+        other = self.outputs if self.has_minor_groups else min(self.groups, self.batch)
+        return axes == sorted(axes) and other == 1
+
+
+class Slide(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int
+    places: int
+
+    @property
+    def is_tiling(self) -> bool:
+        """Whether the windows abut, so that XLA reduces a reshaped array."""
+        return self.size == self.stride or self.places == 1
+
+
+def slides(eqn: JaxprEqn, result: Atom) -> list[Slide]:
+    """One for each axis along which a reduction over windows reads several elements."""
+    axes = map(Slide, eqn.params["window_dimensions"], eqn.params["window_strides"], shape_of(result))
+    return [slide for slide in axes if slide.size * slide.places > 1] or [Slide(1, 1, 1)]

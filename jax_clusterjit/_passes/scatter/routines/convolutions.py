@@ -1,0 +1,81 @@
+"""A convolution with few channels in each group is a stencil.
+
+XLA's library makes a matrix product of it, and then spends its time on packing a few columns.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jax_clusterjit._ir import Context, Replacement
+from jax_clusterjit._passes.scatter import cost
+from jax_clusterjit._passes.scatter.fence import fence
+from jax_clusterjit._passes.scatter.geometry import Convolution
+from jax_clusterjit._passes.scatter.judge import Judge
+from jax_clusterjit._passes.scatter.routines import shifts
+from jax_clusterjit._passes.scatter.update import dtype_of
+
+_DTYPES = {np.dtype(code) for code in ("f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")}
+
+
+def convolution_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    """``y[p]`` is the sum of ``x[p + k] * w[k]``, in a loop over the fewer of ``k`` and ``p``."""
+    dtypes = {dtype_of(atom) for atom in (*eqn.invars, *eqn.outvars)}
+    if len(dtypes) > 1 or not dtypes <= _DTYPES or not isinstance(eqn.params["precision"], tuple | None):
+        return None
+    conv = Convolution.of(eqn)
+    estimate = cost.windows.convolution(conv, dtypes.pop().itemsize)
+    if not judge.accepts_routine("convolution_to_shifts", eqn, estimate, context):
+        return None
+    form = _by_places if conv.has_wide_kernel else _by_taps
+    is_held = judge.should_hold(eqn.outvars[0], context) or not conv.keeps_layout
+    return Replacement(functools.partial(_in_groups, form, conv, is_held), eqn.invars)
+
+
+def _in_groups(form: Callable[..., Array], conv: Convolution, is_held: bool, x: Array, w: Array) -> Array:
+    """Gives ``form`` the axes (group, batch, input, *space) and (group, output, input, *taps)."""
+    x_axes, w_axes, y_axes = conv.axes
+    x, w = x.transpose(x_axes), w.transpose(w_axes)
+    if conv.splits_batch:
+        x = x.reshape(conv.groups, conv.batch, *x.shape[1:])
+    else:
+        x = x.reshape(conv.batch, conv.groups, conv.inputs, *x.shape[2:]).swapaxes(0, 1)
+    y = form(conv, x, w.reshape(conv.groups, conv.outputs, *w.shape[1:]), fence if is_held else jnp.asarray)
+    return y.swapaxes(0, 1).reshape(conv.batch, -1, *conv.places).transpose(np.argsort(y_axes))
+
+
+def _by_taps(conv: Convolution, x: Array, w: Array, finish: Callable[[Array], Array]) -> Array:
+    """A pass over the result for each weight. The groups lie along the first axis, or else the last."""
+    if conv.has_minor_groups:
+        x, w = (jnp.moveaxis(array, 0, -1)[None] for array in (x, w))
+    else:
+        x, w = x[..., None], w[..., None]
+    (first, *_, last), ones = w.shape, [1] * len(conv.places)
+    x = shifts.padded(x, 0, [(0, 0, 0)] * 3 + [*conv.padding, (0, 0, 0)])
+    weights = fence(jnp.moveaxis(w.reshape(first, 1, conv.outputs, -1, *ones, last), 3, 0))
+    offsets = shifts.offsets([1, 1, conv.inputs, *conv.taps, 1], [1, 1, 1, *conv.tap_steps, 1])
+    sizes, steps = [first, conv.batch, 1, *conv.places, last], [1, 1, 1, *conv.place_steps, 1]
+
+    def add(total: Array, offset: Array, weight: Array) -> tuple[Array]:
+        return (total + shifts.shifted(x, offset, sizes, steps) * weight,)
+
+    shape = [first, conv.batch, conv.outputs, *conv.places, last]
+    y = finish(*shifts.fold(add, shape, [x.dtype.type(0)], (offsets, weights), like=[x, w]))
+    return jnp.moveaxis(y[0], -1, 0) if conv.has_minor_groups else y[..., 0]
+
+
+def _by_places(conv: Convolution, x: Array, w: Array, finish: Callable[[Array], Array]) -> Array:
+    """A product with the whole kernel for each place, as in the gradient of a filter."""
+    x, w = shifts.padded(x, 0, [(0, 0, 0)] * 3 + conv.padding), fence(w)
+    summed = list(range(2, x.ndim))
+
+    def product(offset: Array) -> Array:
+        window = shifts.shifted(x, offset, [*x.shape[:3], *conv.taps], [1, 1, 1, *conv.tap_steps])
+        return lax.dot_general(window, w, ((summed, summed), ([0], [0])))
+
+    y = lax.map(product, shifts.offsets([1, 1, 1, *conv.places], [1, 1, 1, *conv.place_steps]))
+    return finish(jnp.moveaxis(y, 0, -1).reshape(*y.shape[1:], *conv.places))

@@ -1,0 +1,113 @@
+"""Convolutions and pooling as shifted slices."""
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import jax_clusterjit as cj
+from jax_clusterjit._passes.scatter import routines
+from tests.scatter.generate import pick
+from tests.scatter.support import assert_same, awkward, ramp, rules
+from tests.seeds import seeds
+
+
+@pytest.fixture
+def any_size(monkeypatch, every_legal_rewrite):
+    monkeypatch.setattr(routines, "_MIN_ELEMENTS", 1)
+
+
+def some(rng, values, count):
+    return tuple(pick(rng, values) for _ in range(count))
+
+
+def convolution(rng):
+    rank, groups, batch = pick(rng, [1, 2, 2, 3]), pick(rng, [1, 1, 2, 8]), pick(rng, [1, 2])
+    inputs, outputs = some(rng, [1, 1, 2, 3], 2)
+    splits_batch, dtype = rng.random() < 0.25, pick(rng, [np.float32, np.float32, np.int32])
+    x = (batch * groups, inputs) if splits_batch else (batch, groups * inputs)
+    shapes = (*x, *some(rng, [7, 8, 9], rank)), (groups * outputs, inputs, *some(rng, [1, 2, 3, 4], rank))
+    axes = lax.ConvDimensionNumbers(*(tuple(map(int, rng.permutation(rank + 2))) for _ in range(3)))
+    options = {
+        "window_strides": some(rng, [1, 1, 2], rank),
+        "padding": [(pick(rng, [-1, 0, 1]), pick(rng, [1, 2])) for _ in range(rank)],
+        "lhs_dilation": some(rng, [1, 1, 2], rank),
+        "rhs_dilation": some(rng, [1, 1, 2], rank),
+        "batch_group_count" if splits_batch else "feature_group_count": groups,
+    }
+    x, w = (rng.integers(-3, 4, shape).astype(dtype) for shape in shapes)
+    args = x.transpose(np.argsort(axes.lhs_spec)), w.transpose(np.argsort(axes.rhs_spec))
+    return lambda x, w: lax.conv_general_dilated(x, w, dimension_numbers=axes, **options), args
+
+
+def with_gradients(function):
+    def both(*args):
+        result, backward = jax.vjp(function, *args)
+        return result, backward(ramp(*result.shape) % 5 - 2)
+
+    return both
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_a_convolution_and_its_gradients(seed, any_size):
+    function, args = convolution(np.random.default_rng(seed))
+    function = with_gradients(function) if args[0].dtype == np.float32 else function
+    assert "convolution_to_shifts" in {rewrite.rule for rewrite in cj.explain(function, *args).rewrites}
+    assert_same(cj.jit(function)(*args), jax.jit(function)(*args))
+
+
+def test_a_zero_weight_still_spreads_a_nan(any_size):
+    image, cross = awkward(np.random.default_rng(0), (12, 12)), np.float32([[0, 1, 0], [1, -4, 1], [0, 1, 0]])
+
+    def laplacian(u):
+        return jax.scipy.signal.convolve2d(u, cross, "same")
+
+    assert_same(cj.jit(laplacian)(image), jax.jit(laplacian)(image))
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_pooling_keeps_nans_and_signed_zeros(seed, any_size):
+    rng = np.random.default_rng(seed)
+    rank = pick(rng, [1, 2, 3])
+    neutral, combine = pick(rng, [(0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min)])
+    window = (*some(rng, [1, 2, 3], rank - 1), pick(rng, [4, 5])), some(rng, [1, 2, 3], rank)
+    options = [some(rng, [0, 1, 2], 2) for _ in range(rank)], *(some(rng, [1, 1, 2], rank) for _ in range(2))
+    array = awkward(rng, some(rng, [12, 13, 16], rank))
+    assert "window_to_shifts" in rules(
+        lambda x: lax.reduce_window(x, neutral, combine, *window, *options), array
+    )
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_the_gradient_of_an_extreme_goes_to_the_same_winner(seed, any_size):
+    rng = np.random.default_rng(seed)
+    rank, (neutral, combine) = pick(rng, [1, 2, 3]), pick(rng, [(-np.inf, lax.max), (np.inf, lax.min)])
+    window = some(rng, [1, 2, 3, 5], rank), some(rng, [1, 2, 3], rank), pick(rng, ["SAME", "VALID"])
+    array = awkward(rng, some(rng, [5, 6, 9], rank))
+
+    def pool(x):
+        return lax.reduce_window(x, neutral, combine, *window)
+
+    values = awkward(rng, jax.eval_shape(pool, array).shape)
+    assert "select_the_winners" in rules(lambda x, g: jax.vjp(pool, x)[1](g), array, values)
+
+
+def layer(x, w):
+    y = lax.conv(x, w, (1, 1), "SAME")
+    return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
+
+
+def test_under_shard_map_with_replicated_weights(any_size):
+    mesh, specs = Mesh(jax.devices()[:2], ["i"]), (P("i"), P())
+    sharded = with_gradients(jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=P("i")))
+    args = ramp(4, 2, 8, 8) % 7, ramp(2, 2, 3, 3) % 3
+    assert len(cj.explain(sharded, *args).rewrites) >= 5
+    assert_same(cj.jit(sharded)(*args), jax.jit(sharded)(*args))
+
+
+@pytest.mark.parametrize(("channels", "is_rewritten"), [(1, True), (32, False)])
+def test_only_a_convolution_of_few_channels_is_a_stencil(channels, is_rewritten):
+    fired = rules(layer, ramp(2, channels, 32, 32) + 1, ramp(channels, channels, 3, 3) % 3 + 1)
+    assert ("convolution_to_shifts" in fired) == is_rewritten
