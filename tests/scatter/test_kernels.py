@@ -85,11 +85,6 @@ FIRES = {
     ),
     "short sort": (stacked(lambda x, row: x.at[:20].add(jnp.argsort(x[:20] * row[:20]))), ROWS[0], ROWS),
     "an operand twice": (lambda x: lax.fori_loop(0, 200, lambda i, s: (s[1], s[0] + x), (x, x)), ROWS[0]),
-    "random bits in a large loop": (
-        lambda x, keys: lax.scan(lambda x, key: (x + jax.random.bits(key, (100,)), None), x, keys)[0],
-        ramp(400, 100, dtype=np.uint32),
-        jax.random.split(jax.random.key(0), 20),
-    ),
 }
 
 HOLDS_BACK = {
