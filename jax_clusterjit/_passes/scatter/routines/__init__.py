@@ -6,7 +6,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.routines import convolutions, hashes, pooling
+from jax_clusterjit._passes.scatter.routines import convolutions, hashes, pooling, prefix_sums, sorts
 from jax_clusterjit._passes.scatter.update import has_static_shape, size_of
 
 Table = Mapping[str, Callable[[JaxprEqn, Context, Judge], Replacement | None]]
@@ -19,7 +19,7 @@ ANYWHERE: Table = {
     **dict.fromkeys(pooling.REDUCTIONS, pooling.window_to_shifts),
 }
 # These are left as they are in a loop that has become one kernel.
-OUTSIDE_KERNELS: Table = {}
+OUTSIDE_KERNELS: Table = {"cumsum": prefix_sums.cumsum_in_blocks, "sort": sorts.sort_plainly}
 SUBJECTS = frozenset({*ANYWHERE, *OUTSIDE_KERNELS})
 
 _MIN_ELEMENTS = 64
