@@ -13,11 +13,13 @@ import tempfile
 import jax
 
 import jax_clusterjit as cj
-from benchmarks.programs import held_out, listed, more_packages, packages
+from benchmarks.programs import held_out, listed
+from benchmarks.programs.packages import environments, inference, networks, simulation, solvers
 from benchmarks.sweep import peak_bytes
 from benchmarks.timing import check, first_call, geometric_mean, race
 
-TUNED = listed(packages) | listed(more_packages)
+FIELDS = simulation, environments, inference, solvers, networks
+TUNED = {name: program for field in FIELDS for name, program in listed(field).items()}
 PROGRAMS = TUNED | listed(held_out)
 UPDATE_HEAVY = 0.4
 
