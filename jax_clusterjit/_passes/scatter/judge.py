@@ -78,8 +78,11 @@ class Judge:
 
     def should_hold(self, result: Atom, context: Context) -> bool:
         """Whether a fusible replacement must leave ``result`` in memory, as the update did."""
-        in_call = context.caller.primitive.name in CALLS if context.caller else self._target.nested
-        return self.on_cpu and dataflow.fuses_badly(result, context, outputs_may_fuse=in_call)
+        return self.on_cpu and dataflow.fuses_badly(result, context, self.outputs_may_fuse(context))
+
+    def outputs_may_fuse(self, context: Context) -> bool:
+        """Whether XLA inlines this jaxpr into a caller that the rules do not see."""
+        return context.caller.primitive.name in CALLS if context.caller else self._target.nested
 
     def sharding(self, atom: Atom, context: Context) -> Sharding | None:
         """That of the inputs whose elements ``atom`` keeps in their places, if they all have one."""

@@ -81,6 +81,13 @@ def best_grid(
     return grid, Estimate(theirs.time, after, extra)
 
 
+def holding_outputs(stencil: Stencil, context: Context) -> float:
+    """To hold the sources that a caller would fuse into its own loops, such as a gradient's residuals."""
+    producers = (context.producer(atom) for atom in stencil.sources if context.is_output(atom))
+    fused = [eqn.outvars[0] for eqn in producers if eqn and eqn.primitive.name in dataflow.FUSIBLE]
+    return holding(fused, _LAUNCH)
+
+
 def _would_not_be_held(source: Atom, stencil: Stencil, context: Context) -> bool:
     """What XLA computes for several readers, it either repeats at some cost or holds as well."""
     return _is_only_fused(source, context) and (

@@ -75,6 +75,8 @@ def _worthwhile_grid(stencil: Stencil, is_held: bool, context: Context, judge: J
     if not stencil.has_shifts:
         return None
     grid, estimate = cost.stencils.best_grid(stencil, is_held, judge.needs_copy, context)
+    if judge.outputs_may_fuse(context):
+        estimate = estimate._replace(after=estimate.after + cost.stencils.holding_outputs(stencil, context))
     return grid if judge.would_accept([stencil.root.atom, *stencil.sources], estimate, context) else None
 
 

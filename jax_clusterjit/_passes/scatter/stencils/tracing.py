@@ -55,14 +55,17 @@ def trace(root: Atom, held: Container[int], context: Context) -> Stencil:
         is_shared = atom is not root and (
             context.is_output(atom) or not private.issuperset(map(id, context.consumers(atom)))
         )
-        if atom is not root and (
-            id(atom) in held or not _is_inlined(eqn, len(views), is_shared, root, context)
-        ):
+        if atom is not root and id(atom) in held:
+            continue
+        operands = {term: _parts(eqn, term, context) for term in views}
+        # A view of a write that misses its box, as one colour of a checkerboard does, computes nothing.
+        misses = sum(len(parts) == 1 and parts[0][0] is eqn.invars[0] for parts in operands.values())
+        repeats = max(1, len(views) - misses * (eqn.primitive.name in UPDATES))
+        if atom is not root and not _is_inlined(eqn, repeats, is_shared, root, context):
             continue
         if not is_shared:
             private.add(id(eqn))
-        for term in views:
-            parts = _parts(eqn, term, context)
+        for term, parts in operands.items():
             term.eqn, term.operands = eqn, [request(*part) for part in parts]
             term.boxes = [box for *_, box in parts[1:]] if eqn.primitive.name in LAYERED else []
     return Stencil(found[::-1])
