@@ -215,3 +215,38 @@ def test_steps_that_differ_in_one_detail_share_no_loop(any_grid):
 def test_on_an_explicit_mesh_of_one_device(any_grid):
     with jax.set_mesh(Mesh(jax.devices("cpu")[:1], ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
         assert "stencil_by_rows" in rules(lambda u: u.at[1:-1, 1:-1].set(around(u)), jnp.asarray(ramp(9, 11)))
+
+
+def test_the_writes_of_one_colour_share_a_loop():
+    def function(u):
+        for i, j in ((1, 1), (2, 2), (1, 2), (2, 1)):
+            u = u.at[i:-1:2, j:-1:2].set(u[i - 1 : -2 : 2, j:-1:2] / 4 + u[i:-1:2, j + 1 :: 2] / 2)
+        return u
+
+    u = ramp(400, 400)
+    assert rules(function, u) == {"stencil_by_rows"}
+    assert cj.jit(function).lower(u).compile().memory_analysis().temp_size_in_bytes < 1.1 * u.nbytes
+
+
+def test_constant_points_under_two_vmaps_need_no_buffer():
+    rows, columns = np.tril_indices(12)
+    function = jax.vmap(
+        jax.vmap(lambda v: jnp.zeros((12, 12)).at[rows, columns].set(v).at[columns, rows].set(v))
+    )
+    v = ramp(4, 700, len(rows))
+    assert rules(function, v) == {"writes_to_select"}
+    assert cj.jit(function).lower(v).compile().memory_analysis().temp_size_in_bytes < v.nbytes / 10
+
+
+def test_the_gradient_of_a_strided_write_is_a_stencil():
+    gradient = jax.grad(lambda u: (u.at[1:-1:2, 2:-1:3].set(u[2::2, 1:-2:3]) ** 2).sum())
+    assert "stencil_by_rows" in rules(gradient, ramp(400, 400))
+    assert "slice_sizes = array<i64: 1, 1>" not in cj.jit(gradient).lower(ramp(400, 400)).as_text()
+
+
+@pytest.mark.parametrize("rows", [[1, 4, 7], [7, 4, 1], [3, 6, 9], [2, 2, 2]])
+def test_only_a_gather_that_is_a_slice_becomes_one(rows, any_grid):
+    def function(u):
+        return periodic(u), u.at[np.array(rows)].get(mode="fill"), u[:, np.array(rows)]
+
+    assert "stencil_by_rows" in rules(function, ramp(9, 11))

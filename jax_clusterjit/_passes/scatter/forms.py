@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,9 +25,7 @@ def as_selects(writes: Sequence[Write], pad_masks: bool, on_cpu: bool) -> Replac
             # What the first write leaves of a covered array, the others overwrite.
             is_backdrop = is_covered and write is writes[0]
             for table in _tables(write):
-                mask, spread = _spread(
-                    write, table, write.arrange(values), pad_masks, _stretch if on_cpu else _pad
-                )
+                mask, spread = _spread(write, table, write.arrange(values), pad_masks, on_cpu)
                 new = write.update.combine(array, spread)
                 array = new if mask is None or is_backdrop else jnp.where(mask, new, array)
         return array
@@ -153,12 +151,12 @@ def _tables(write: Write) -> Iterator[np.ndarray | None]:
 
 
 def _spread(
-    write: Write, table: np.ndarray | None, values: Array, pad_masks: bool, stretch: Callable[..., Array]
+    write: Write, table: np.ndarray | None, values: Array, pad_masks: bool, on_cpu: bool
 ) -> tuple[Array | None, Array]:
     """Where ``write`` lands, and its values at those places in an array of the operand's shape."""
-    shape, masks = write.update.shape, []
+    shape, masks, stretch = write.update.shape, [], _stretch if on_cpu else _pad
     if table is not None:
-        mask, values = _look_up(values, table, write.point_axes)
+        mask, values = (_look_up_merged if on_cpu else _look_up)(values, table, write.point_axes)
         masks += [] if mask is None else [mask]
     axes = regions.partial_axes(write.box, shape)
     if (
@@ -181,6 +179,15 @@ def _look_up(pool: Array, table: np.ndarray, axes: Sequence[int]) -> tuple[Array
     window = [1 if axis == position else size for axis, size in enumerate(pool.shape)]
     values = lax.gather(pool, table[..., None], dnums, window, mode="clip")
     return (None if table.min() >= 0 else jnp.expand_dims(table >= 0, others)), values
+
+
+def _look_up_merged(pool: Array, table: np.ndarray, axes: Sequence[int]) -> tuple[Array | None, Array]:
+    """`_look_up` with one leading axis. With more, XLA on a CPU gathers in another layout, and copies."""
+    if (lanes := axes[0]) < 2:
+        return _look_up(pool, table, axes)
+    merged = lax.collapse(pool, 1, lanes + 1)
+    mask, values = _look_up(merged, table, [axis - lanes + 1 for axis in axes])
+    return mask, values.reshape(*pool.shape[1 : lanes + 1], *values.shape[1:])
 
 
 def in_span(shape: Sequence[int], axis: int, span: range) -> Array:

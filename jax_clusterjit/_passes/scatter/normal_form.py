@@ -11,7 +11,8 @@ from jax.extend.core import JaxprEqn
 
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
-from jax_clusterjit._passes.scatter import cost
+from jax_clusterjit._passes.scatter import cost, regions
+from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import UPDATES, Update, has_static_shape, shape_of
 
 
@@ -29,6 +30,17 @@ def normalize(eqn: JaxprEqn, context: Context) -> Replacement | None:
     if eqn.primitive.name == "select_n" and len({id(_origin(case, context)) for case in eqn.invars[1:]}) == 1:
         return Replacement.by(eqn.invars[1])
     return None
+
+
+def gather_to_slice(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    """The gradient of a write to a strided slice gathers that slice, element by element."""
+    if eqn.primitive.name != "gather" or not all(map(has_static_shape, eqn.invars)):
+        return None
+    if not cost.stencils.grids(eqn.invars[0]) or (back := Update.undoing(eqn)).count < 2:
+        return None
+    if judge.is_partitioned(context) or not ((read := regions.locate(back, context)) and read.is_in_order):
+        return None
+    return Replacement(lambda x: regions.cut(x, read.box).reshape(shape_of(back.values)), [back.operand])
 
 
 def _slices(sizes: Sequence[int], axis: int, array: Array) -> list[Array]:

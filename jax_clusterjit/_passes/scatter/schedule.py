@@ -121,6 +121,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         return [normalize, *if_updates(*removing), report]
     return [
         normalize,
+        on_equations(normal_form.gather_to_slice),
         *if_updates(*removing),
         on_jaxprs(plan_stencils),
         *if_updates(

@@ -76,6 +76,13 @@ class Update:
         axes = tuple(range(len(starts)))
         return cls(eqn, operand, values, starts, lax.ScatterDimensionNumbers(axes, (), axes), clips=True)
 
+    @classmethod
+    def undoing(cls, gather: JaxprEqn) -> Update:
+        """The set that would put the result of a ``gather`` back, to ask where that reads."""
+        (operand, indices), (values,) = gather.invars, gather.outvars
+        dnums = lax.ScatterDimensionNumbers(*gather.params["dimension_numbers"])
+        return cls(gather, operand, values, [indices], dnums, clips=False)
+
     @property
     def result(self) -> Atom:
         return self.eqn.outvars[0]
@@ -90,7 +97,7 @@ class Update:
 
     @property
     def is_scatter(self) -> bool:
-        return self.eqn.primitive.name in SCATTERS
+        return self.eqn.primitive.name != "dynamic_update_slice"
 
     @property
     def is_set(self) -> bool:
