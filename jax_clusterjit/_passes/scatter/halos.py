@@ -4,7 +4,6 @@ XLA infers shardings from the operations. So that it infers the same ones, the r
 that are already split alike.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import Update, has_static_shape, shape_of, size_of
 
 Offsets = tuple[int, ...]
+_Shifted = tuple[int, Offsets]  # The identity of an array, and where the operand's first element lies in it.
 
 _MAX_HALO = 16  # Both sides together.
 _MAX_EQUATIONS = 256
@@ -42,8 +42,9 @@ def shift_and_select(update: Update, context: Context, judge: Judge) -> Replacem
     if not (sharding and any(sharding)) or any(judge.sharding(atom, context) != sharding for atom in others):
         return None
     split_axes = [axis for axis in axes if sharding[axis]]
-    origin = tuple(-span[0] for span in write.box)
-    exchanges = _exchanges(update, origin, sources, sharding, context)
+    terms = _terms(update.values, tuple(-span[0] for span in write.box), sources, context)
+    shifts = [key for key, (eqn, _) in terms.items() if eqn is None and size_of(sources[key[0]]) > 1]
+    exchanges = _exchanges(shifts, update.shape, sharding)
     if exchanges > collectives.least_for(update, eqns, sharding, context) or not judge.splits_one_way(
         sharding, size_of(update.operand)
     ):
@@ -54,8 +55,14 @@ def shift_and_select(update: Update, context: Context, judge: Judge) -> Replacem
         return None
 
     def compute(array: Array, *arrays: Array) -> Array:
-        lifter = _Lifter(dict(zip(sources, arrays, strict=True)), update.shape, split_axes, context)
-        values = lifter.lift(update.values, origin)
+        stored, lifted = dict(zip(sources, arrays, strict=True)), {}
+        for (key, offsets), (eqn, operands) in terms.items():
+            lifted[key, offsets] = (
+                eqn.primitive.bind(*map(lifted.get, operands), **eqn.params)
+                if eqn
+                else _shift(stored[key], offsets, update.shape, split_axes)
+            )
+        *_, values = lifted.values()
         masks = [forms.in_span(array.shape, axis, write.box[axis]) for axis in axes]
         return jnp.where(functools.reduce(jnp.logical_and, masks), update.combine(array, values), array)
 
@@ -87,32 +94,33 @@ def _stencil(update: Update, context: Context) -> tuple[dict[int, Atom], list[Ja
     return (sources, list(eqns.values())) if is_private else None
 
 
-def _exchanges(
-    update: Update, origin: Offsets, sources: dict[int, Atom], sharding: Sharding, context: Context
-) -> float:
-    """How many collectives the shifts of `_Lifter` take."""
-    pending, seen, shifts = [(update.values, origin)], set(), set()
-    while pending:
-        atom, offsets = pending.pop()
-        if (id(atom), offsets) in seen:
-            continue
-        seen.add((id(atom), offsets))
-        if eqn := None if id(atom) in sources else context.producer(atom):
-            pending += [(operand, _offsets_before(eqn, offsets)) for operand in eqn.invars]
-        elif size_of(sources[id(atom)]) > 1:
-            across = [n if sharding[axis] else 0 for axis, n in enumerate(offsets)]
-            if any(
-                abs(n) * collectives.devices_along(sharding, a) > update.shape[a]
-                for a, n in enumerate(across)
-            ):
-                return math.inf  # It reaches past the next device.
-            shifts.update((id(atom), *across[: axis + 1]) for axis, n in enumerate(across) if n)
-    return len(shifts)
+def _terms(
+    values: Atom, origin: Offsets, sources: dict[int, Atom], context: Context
+) -> dict[_Shifted, tuple[JaxprEqn | None, list[_Shifted]]]:
+    """The sources and elementwise steps at each shift that is needed, each after its operands."""
+    terms = {}
+
+    def visit(atom: Atom, offsets: Offsets) -> _Shifted:
+        eqn = None if id(atom) in sources else context.producer(atom)
+        if eqn and (box := regions.box_read(eqn)):
+            return visit(eqn.invars[0], tuple(n + span[0] for n, span in zip(offsets, box, strict=True)))
+        if (key := (id(atom), offsets)) not in terms:
+            terms[key] = eqn, [visit(operand, offsets) for operand in (eqn.invars if eqn else ())]
+        return key
+
+    visit(values, origin)
+    return terms
 
 
-def _offsets_before(eqn: JaxprEqn, offsets: Offsets) -> Offsets:
-    box = regions.box_read(eqn)
-    return tuple(n + span[0] for n, span in zip(offsets, box, strict=True)) if box else offsets
+def _exchanges(shifts: Sequence[_Shifted], shape: Sequence[int], sharding: Sharding) -> float:
+    """How many collectives `_shift` takes for all of these."""
+    moves = set()
+    for key, offsets in shifts:
+        across = [n if sharding[axis] else 0 for axis, n in enumerate(offsets)]
+        if any(abs(n) * collectives.devices_along(sharding, a) > shape[a] for a, n in enumerate(across)):
+            return math.inf  # It reaches past the next device.
+        moves.update((key, *across[: axis + 1]) for axis, n in enumerate(across) if n)
+    return len(moves)
 
 
 def _commutes_with_shifts(eqn: JaxprEqn, update: Update) -> bool:
@@ -126,39 +134,16 @@ def _commutes_with_shifts(eqn: JaxprEqn, update: Update) -> bool:
     return eqn.primitive.name in dataflow.ELEMENTWISE and all(shape_of(a) in (shape, ()) for a in eqn.invars)
 
 
-@dataclasses.dataclass
-class _Lifter:
-    """Computes a stencil's values at every element of its operand."""
-
-    sources: dict[int, Array]
-    shape: tuple[int, ...]
-    split_axes: Sequence[int]
-    context: Context
-    known: dict[tuple[int, Offsets], Array] = dataclasses.field(default_factory=dict)
-
-    def lift(self, atom: Atom, offsets: Offsets) -> Array:
-        """``atom`` from ``offsets`` on, in the operand's shape."""
-        key = id(atom), offsets
-        if key not in self.known:
-            eqn = None if id(atom) in self.sources else self.context.producer(atom)
-            self.known[key] = (
-                self._apply(eqn, offsets) if eqn else self._shift(self.sources[id(atom)], offsets)
-            )
-        return self.known[key]
-
-    def _apply(self, eqn: JaxprEqn, offsets: Offsets) -> Array:
-        operands = [self.lift(atom, _offsets_before(eqn, offsets)) for atom in eqn.invars]
-        return operands[0] if regions.box_read(eqn) else eqn.primitive.bind(*operands, **eqn.params)
-
-    def _shift(self, source: Array, offsets: Offsets) -> Array:
-        if source.size == 1:
-            return jnp.broadcast_to(source.reshape(()), self.shape)
-        # Across devices first, so that the diagonal neighbours share one exchange.
-        for axes in (*([axis] for axis in self.split_axes), {*range(source.ndim)} - {*self.split_axes}):
-            moves = [n if axis in axes else 0 for axis, n in enumerate(offsets)]
-            if any(moves):
-                # Not one pad by ``(-n, n)``: XLA drops it if the result alone is split.
-                padding, starts = [(max(0, -n), max(0, n), 0) for n in moves], [max(0, n) for n in moves]
-                wide = lax.pad(source, np.zeros((), source.dtype), padding)
-                source = lax.slice(wide, starts, np.add(starts, self.shape).tolist())
-        return source
+def _shift(source: Array, offsets: Offsets, shape: tuple[int, ...], split_axes: Sequence[int]) -> Array:
+    """``source`` from ``offsets`` on, in the operand's shape."""
+    if source.size == 1:
+        return jnp.broadcast_to(source.reshape(()), shape)
+    # Across devices first, so that the diagonal neighbours share one exchange.
+    for axes in (*([axis] for axis in split_axes), {*range(source.ndim)} - {*split_axes}):
+        moves = [n if axis in axes else 0 for axis, n in enumerate(offsets)]
+        if any(moves):
+            # Not one pad by ``(-n, n)``: XLA drops it if the result alone is split.
+            padding, starts = [(max(0, -n), max(0, n), 0) for n in moves], [max(0, n) for n in moves]
+            wide = lax.pad(source, np.zeros((), source.dtype), padding)
+            source = lax.slice(wide, starts, np.add(starts, shape).tolist())
+    return source
