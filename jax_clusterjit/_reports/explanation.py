@@ -10,6 +10,7 @@ import jax
 import jax.core
 from jax.extend.core import ClosedJaxpr
 
+from jax_clusterjit import _compat
 from jax_clusterjit._clustering import Cluster
 from jax_clusterjit._clustering.deferral.tape import primitive_names
 from jax_clusterjit._compat import Call, default_device, named_sharding, platform_of
@@ -107,7 +108,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanatio
         fallbacks = function._compiler.shape_fallbacks(subject.args, subject.kwargs)
     for cluster, jaxpr, target in pieces:
         if cluster.compiled and not options.interpreted:
-            pipeline.optimize(jaxpr, options.scatter, target, log)
+            pipeline.optimize(_compat.expand_high_primitives(jaxpr), options.scatter, target, log)
     cost = Cost.of(
         (count for run in runs for count in run.counts), (line for run in runs for line in run.uncounted)
     )

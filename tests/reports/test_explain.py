@@ -201,3 +201,8 @@ def test_bad_calls(report):
     if report is not cj.explain:
         with pytest.raises(TypeError, match="needs an array for x"):
             report(lambda x: x, jax.ShapeDtypeStruct((), jnp.float32))
+
+
+def test_rewrites_within_a_function_that_is_one_equation_until_it_is_lowered():
+    report = cj.explain(cj.jit(lambda x: jnp.nonzero(x > 0, size=5), scatter="all"), X)
+    assert "scatter_to_loop" in {rewrite.rule for rewrite in report.rewrites}
