@@ -44,14 +44,17 @@ def rewrite(
     rule: Rule,
     *,
     enter: Callable[[JaxprEqn, Body], bool] = lambda eqn, body: True,
+    applies: Callable[[Context], bool] = lambda context: True,
     finish: Callable[[ClosedJaxpr], ClosedJaxpr] = lambda jaxpr: jaxpr,
     contexts: dict[Hashable, Context] | None = None,
 ) -> ClosedJaxpr:
     """Applies ``rule`` once to each equation, to those in a body before the one that holds it.
 
     Only bodies that ``enter`` accepts are visited, and ``finish`` is applied to each jaxpr that
-    was. If nothing changes, the result is ``jaxpr`` itself. Passes that share ``contexts`` analyse a
-    jaxpr only once, for as long as it stays as it is.
+    was. If nothing changes, the result is ``jaxpr`` itself.
+
+    Two options only save time. ``applies`` may say that the rule would change no equation of a jaxpr.
+    Passes that share ``contexts`` analyse a jaxpr only once, for as long as it stays as it is.
     """
     known = {} if contexts is None else contexts
 
@@ -59,7 +62,7 @@ def rewrite(
         key = body.jaxpr, parent, caller
         context = known.pop(key, None) or Context(body.jaxpr, parent, caller, body.invariants)
         changes: dict[JaxprEqn, tuple[JaxprEqn, Replacement | None]] = {}
-        for original in body.jaxpr.eqns:
+        for original in body.jaxpr.eqns if applies(context) else context.bodies:
             eqn = visit_bodies(original, context) if original in context.bodies else original
             if (replacement := rule(eqn, context)) or eqn is not original:
                 changes[original] = eqn, replacement

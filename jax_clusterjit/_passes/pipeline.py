@@ -57,8 +57,10 @@ def optimize(
     prune, contexts = functools.cache(eliminate_dead_code), {}
 
     def run(program: ClosedJaxpr, step: scatter.Pass) -> ClosedJaxpr:
-        enters = functools.partial(enter, seeks=step.seeks)
-        result = rewrite(program, step.rule, enter=enters, finish=step.finish or prune, contexts=contexts)
+        enters, finish = functools.partial(enter, seeks=step.seeks), step.finish or prune
+        result = rewrite(
+            program, step.rule, enter=enters, applies=step.applies, finish=finish, contexts=contexts
+        )
         if verifier.is_enabled():
             verifier.verify(program, result, step.name)
         return result

@@ -7,6 +7,7 @@ import collections
 import functools
 import heapq
 import itertools
+from collections.abc import Sequence
 
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
@@ -14,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.bodies import LOOPS
-from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._ir.context import is_plain_array, variables
 from jax_clusterjit._ir.retracing import split
 from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.fence import fence, fence_p, fenced, unchanged
@@ -62,9 +63,9 @@ def hold_sine(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | No
 
 def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
     """Reorders one jaxpr so that an update waits for the reads of its operand that do not need it."""
-    context, eqns = Context(closed), closed.eqns
-    if not any(_has_later_reader(eqn, context) for eqn in eqns if eqn.primitive.name in UPDATES):
+    if not _reads_after_a_write(closed.eqns):
         return closed
+    context, eqns = Context(closed), closed.eqns
     index = {id(eqn): position for position, eqn in enumerate(eqns)}
     followers = [
         [index[id(reader)] for var in eqn.outvars for reader in context.consumers(var)] for eqn in eqns
@@ -87,6 +88,16 @@ def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
             if not waits[follower]:
                 heapq.heappush(ready, priority(follower))
     return _compat.edit(closed, eqns=order)
+
+
+def _reads_after_a_write(eqns: Sequence[JaxprEqn]) -> bool:
+    overwritten: set[int] = set()
+    for eqn in eqns:
+        if not overwritten.isdisjoint(map(id, eqn.invars)):
+            return True
+        if eqn.primitive.name in UPDATES:
+            overwritten.update(map(id, variables(eqn.invars[:1])))
+    return False
 
 
 def plan_reads_first(context: Context, judge: Judge) -> Plan:

@@ -60,6 +60,8 @@ class Pass(NamedTuple):
     finish: Callable[[ClosedJaxpr], ClosedJaxpr] | None = None
     # The primitives for which it also enters bodies that have no `subjects`.
     seeks: frozenset[str] = frozenset()
+    # Whether the rule might change an equation of a jaxpr.
+    applies: Callable[[Context], bool] = lambda context: True
 
 
 def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) -> list[Pass]:
@@ -74,7 +76,9 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
     def on_jaxprs(planner: Callable[[Context, Judge], Plan]) -> Pass:
         plan = functools.cache(lambda context: planner(context, judge))
         return Pass(
-            planner.__name__, lambda eqn, context: plan(context).get(eqn.outvars[0]) if eqn.outvars else None
+            planner.__name__,
+            lambda eqn, context: plan(context).get(eqn.outvars[0]) if eqn.outvars else None,
+            applies=lambda context: bool(plan(context)),
         )
 
     def on_updates(rule: Callable[[Update, Context, Judge], Replacement | None]) -> Pass:
