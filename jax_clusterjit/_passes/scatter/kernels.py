@@ -20,6 +20,7 @@ from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.routines import short_axes
 from jax_clusterjit._passes.scatter.update import (
     UPDATES,
+    VECTORISED,
     Update,
     dtype_of,
     has_static_shape,
@@ -32,7 +33,6 @@ kernel_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 _compat.lower_as_one_kernel(kernel_p)
 
 _MAX_ELEMENTS = 1 << 15
-_DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")}
 _PRIMITIVES = frozenset(
     {*dataflow.FUSIBLE, *dataflow.REDUCTIONS, *dataflow.HASHES, *UPDATES, *LOOPS}
     | _numpy.names_with(_numpy.Trait.MOVES)
@@ -142,7 +142,9 @@ def _has_plain_type(atom: Any) -> bool:
     if not has_static_shape(atom):
         return False
     dtype = atom.aval.dtype
-    return dtype in _DTYPES if isinstance(dtype, np.dtype) else dtype == jax.random.key_dtype("threefry2x32")
+    return (
+        dtype in VECTORISED if isinstance(dtype, np.dtype) else dtype == jax.random.key_dtype("threefry2x32")
+    )
 
 
 def _is_vector_product(dot: JaxprEqn) -> bool:

@@ -17,7 +17,7 @@ from jax_clusterjit._ir.retracing import split
 from jax_clusterjit._passes.scatter import cost, dataflow, masking
 from jax_clusterjit._passes.scatter.fence import fence_p
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import Update, dtype_of, has_static_shape, shape_of
+from jax_clusterjit._passes.scatter.update import Update, bytes_in, dtype_of, has_static_shape, shape_of
 
 
 def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -29,7 +29,14 @@ def double_buffer(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement 
     stencils = {old: stencil for old, new in carries if (stencil := _fused_stencil(old, new, inside, judge))}
     if eqn.params["length"] < 2 * steps or not stencils:
         return None
-    if not judge.would_accept(list(stencils), cost.loops.double_buffering(stencils, inside.jaxpr), inside):
+    estimate = cost.loops.double_buffering(stencils, inside.jaxpr)
+    if _compat.JAX_VERSION >= (0, 12):  # One step overwrites these in place, but two need a buffer between.
+        others = [new for old, new in carries if old not in stencils and inside.producer(new)]
+        followers = [
+            new for new in others if any(dataflow.expression(new, old, inside).self_reads for old in stencils)
+        ]
+        estimate = estimate._replace(extra_bytes=sum(map(bytes_in, followers)))
+    if not judge.would_accept(list(stencils), estimate, inside):
         return None
     judge.record("double_buffer", next(iter(stencils.values())))
     return _unrolled(eqn, steps, [[number] for number in _held_carries(eqn)])

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
@@ -27,6 +28,8 @@ _COMBINERS: dict[str, Callable[[Array, Array], Array]] = {
 }
 SCATTERS = frozenset({"scatter", *_COMBINERS})
 UPDATES = SCATTERS | {"dynamic_update_slice"}
+# The types that a CPU computes in directly: booleans, integers, float32 and float64.
+VECTORISED = frozenset(map(np.dtype, "?bhiqBHIQfd"))
 
 
 def shape_of(atom: Any) -> tuple[int, ...]:

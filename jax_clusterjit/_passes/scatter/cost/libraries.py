@@ -9,12 +9,13 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import WAKE_THREADS, Estimate
-from jax_clusterjit._passes.scatter.update import has_static_shape, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import bytes_in, has_static_shape, shape_of, size_of
 
 LIBRARY_ELEMENTS = 4096  # From this size XLA hands a reduction to the library.
 FUSED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in memory.
 
 _VECTOR = 8  # The library is slow along an axis that does not fill one.
+_POLYNOMIALS = frozenset({"erf_inv", "exp", "log", "log1p", "logistic", "tanh"})  # XLA vectorises these.
 _TERM = 0.2  # For each term of a fused loop.
 
 
@@ -56,6 +57,19 @@ def hashing(eqn: JaxprEqn) -> Estimate:
     """JAX's loop over the rounds of a hash is a dozen kernels for each trip, unless it is tiny."""
     size, is_key = size_of(eqn.outvars[0]), eqn.primitive.name != "random_bits"
     return Estimate((3000 if size > _VECTOR else 300) + 4.5 * size, 50 + (3.0 if is_key else 1.5) * size)
+
+
+def held_scores(search: JaxprEqn, context: Context) -> Estimate:
+    """A logarithm or an exponential takes eight times as long for one element at a time."""
+    (scores,), size = search.invars, size_of(search.invars[0])
+    eqns = dataflow.expression(scores, None, context).eqns if context.is_used_once(scores) else []
+    costly = sum(eqn.primitive.name in _POLYNOMIALS and size_of(eqn.outvars[0]) == size for eqn in eqns)
+    # An array that is held for them anyway, such as their random bits, is dead by then.
+    sources = [atom for eqn in eqns for atom in eqn.invars if size_of(atom) == size]
+    is_free = any(
+        (eqn := context.producer(atom)) and eqn.primitive.name not in dataflow.FUSIBLE for atom in sources
+    )
+    return Estimate(size * (1 + 6 * costly), 1000 + size * (1.5 + costly), 0 if is_free else bytes_in(scores))
 
 
 def _is_streamed(terms: Atom, context: Context) -> bool:

@@ -33,7 +33,8 @@ def in_parts(eqn: JaxprEqn, context: Context) -> Iterator[tuple[int, int, Estima
     after += _WORTH_COMPILING / max(trips(context), 1)
     # XLA sorts these where they are, and the rewrite does not.
     held = sum(bytes_in(atom) for atom in eqn.invars if _may_be_overwritten(atom, context))
-    yield across, 1, Estimate(before, after, scratch + held - _unused_keys(eqn, context))
+    merging = sum(map(bytes_in, eqn.invars)) / math.prod(rows) / 2  # XLA's sort allocates this by itself.
+    yield across, 1, Estimate(before, after, scratch + held - merging - _unused_keys(eqn, context))
     copies = 2 * sum(map(bytes_in, eqn.invars))
     for parts in range(2, min(rows[across], _MAX_PARTS) + 1):
         if rows[across] % parts == 0:

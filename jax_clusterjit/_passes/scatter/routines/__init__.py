@@ -6,7 +6,14 @@ from jax.extend.core import JaxprEqn
 
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.routines import convolutions, hashes, pooling, prefix_sums, sorts
+from jax_clusterjit._passes.scatter.routines import (
+    convolutions,
+    extremes,
+    hashes,
+    pooling,
+    prefix_sums,
+    sorts,
+)
 from jax_clusterjit._passes.scatter.update import has_static_shape, size_of
 
 Table = Mapping[str, Callable[[JaxprEqn, Context, Judge], Replacement | None]]
@@ -14,6 +21,7 @@ Table = Mapping[str, Callable[[JaxprEqn, Context, Judge], Replacement | None]]
 # What replaces these may go into a loop that becomes one kernel.
 ANYWHERE: Table = {
     **dict.fromkeys(("random_bits", "random_fold_in", "random_split"), hashes.unroll_hash),
+    **dict.fromkeys(("argmax", "argmin"), extremes.hold_scores),
     "conv_general_dilated": convolutions.convolution_to_shifts,
     "select_and_scatter_add": pooling.select_the_winners,
     **dict.fromkeys(pooling.REDUCTIONS, pooling.window_to_shifts),

@@ -17,15 +17,17 @@ from jax_clusterjit._passes.scatter.fence import fence
 from jax_clusterjit._passes.scatter.geometry import Convolution
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.routines import shifts
-from jax_clusterjit._passes.scatter.update import dtype_of
-
-_DTYPES = {np.dtype(code) for code in ("f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")}
+from jax_clusterjit._passes.scatter.update import VECTORISED, dtype_of
 
 
 def convolution_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     """``y[p]`` is the sum of ``x[p + k] * w[k]``, in a loop over the fewer of ``k`` and ``p``."""
     dtypes = {dtype_of(atom) for atom in (*eqn.invars, *eqn.outvars)}
-    if len(dtypes) > 1 or not dtypes <= _DTYPES or not isinstance(eqn.params["precision"], tuple | None):
+    if (
+        len(dtypes) > 1
+        or not dtypes <= VECTORISED - {np.dtype(bool)}
+        or not isinstance(eqn.params["precision"], tuple | None)
+    ):
         return None
     conv = Convolution.of(eqn)
     estimate = cost.windows.convolution(conv, dtypes.pop().itemsize)

@@ -14,16 +14,14 @@ from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter import cost
 from jax_clusterjit._passes.scatter.fence import fence
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import dtype_of, shape_of
-
-_DTYPES = {np.dtype(code) for code in "bhiqBHIQfd"}
+from jax_clusterjit._passes.scatter.update import VECTORISED, dtype_of, shape_of
 
 
 def cumsum_in_blocks(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     """Each result is the total of the blocks before its own, plus the terms of that block up to itself."""
     (operand,), axis = eqn.invars, eqn.params["axis"]
     length = shape_of(operand)[axis]
-    if length == 1 or dtype_of(operand) not in _DTYPES or not context.depends_on_inputs(operand):
+    if length == 1 or dtype_of(operand) not in VECTORISED or not context.depends_on_inputs(operand):
         return None
     if not judge.would_accept(eqn.invars, cost.prefix_sums.in_blocks(eqn, context), context):
         return None

@@ -7,6 +7,7 @@ three components or nine directions then takes longer than all the rest.
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,22 +19,9 @@ from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._passes.scatter import cost
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import dtype_of, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import VECTORISED, dtype_of, shape_of, size_of
 
 SUBJECTS = frozenset({"dot_general", "reduce_sum", "sort"})
-_SORTABLE = {
-    "bool",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "float32",
-    "float64",
-}
 
 
 def fuse_short_axes(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -72,17 +60,22 @@ def sum_of_products(dot: JaxprEqn, *operands: Array) -> Array:
     return _sum([2], terms).reshape(shape_of(dot.outvars[0]))
 
 
+def is_plain_sort(sort: JaxprEqn) -> bool:
+    """Whether the operands are arrays of the usual numbers.
+
+    In a ``shard_map``, JAX 0.10 lets a payload stay typed as equal on all devices when its keys differ.
+    """
+    avals: list[Any] = [atom.aval for atom in sort.invars]
+    return all(
+        is_plain_array(aval) and aval.size and aval.dtype in VECTORISED and aval.mat == avals[0].mat
+        for aval in avals
+    )
+
+
 def is_short_sort(sort: JaxprEqn) -> bool:
     """Whether ``sort`` has one right result, and may compare all pairs."""
-    if not all(
-        is_plain_array(atom.aval) and size_of(atom) and dtype_of(atom).name in _SORTABLE
-        for atom in sort.invars
-    ):
-        return False
-    return (
-        sort.params["is_stable"]
-        and shape_of(sort.invars[0])[sort.params["dimension"]] <= cost.libraries.FUSED_TERMS
-    )
+    length = shape_of(sort.invars[0])[sort.params["dimension"]]
+    return is_plain_sort(sort) and sort.params["is_stable"] and length <= cost.libraries.FUSED_TERMS
 
 
 def sort_by_counting(sort: JaxprEqn, *operands: Array) -> list[Array]:

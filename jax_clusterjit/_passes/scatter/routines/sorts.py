@@ -20,9 +20,8 @@ from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter import cost
 from jax_clusterjit._passes.scatter.fence import fence
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.routines.short_axes import is_short_sort
-
-_DTYPES = {np.dtype(code) for code in "?bhiqBHIQfd"}
+from jax_clusterjit._passes.scatter.routines.short_axes import is_plain_sort, is_short_sort
+from jax_clusterjit._passes.scatter.update import dtype_of, size_of
 
 
 def sort_plainly(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -40,13 +39,9 @@ def sort_plainly(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement |
 
 
 def _is_replaceable(sort: JaxprEqn) -> bool:
-    avals: list[Any] = [atom.aval for atom in sort.invars]
-    if avals[0].size > np.iinfo(np.int32).max:
+    if not is_plain_sort(sort) or size_of(sort.invars[0]) > np.iinfo(np.int32).max:
         return False
-    # In a ``shard_map``, JAX 0.10 lets a payload stay typed as equal on all devices when its keys differ.
-    if any(aval.dtype not in _DTYPES or aval.mat != avals[0].mat for aval in avals):
-        return False
-    return sort.params["is_stable"] if len(avals) > 1 else avals[0].dtype.kind == "f"
+    return sort.params["is_stable"] if len(sort.invars) > 1 else dtype_of(sort.invars[0]).kind == "f"
 
 
 def _sort_in_parts(eqn: JaxprEqn, across: int, parts: int, *operands: Array) -> Sequence[Array]:
