@@ -187,6 +187,8 @@ FIRES = {
     "sine in several updates": ("hold_sine", looped(swing), ramp(10_000, 16)),
     "history of a rolled state": ("writes_to_concatenate", history, ramp(100, 200) % 3),
     "sum of components": ("fuse_short_axes", lambda x: x.at[0].set(-0.0).sum(1), ramp(30_000, 3)),
+    "distances": ("fuse_short_axes", lambda x: squared(x[:, None] - x).sum(2), ramp(300, 3)),
+    "scores of an argmax": ("hold_scores", lambda x: jnp.log(jnp.sort(x)).argmax(1), ramp(1000, 40)),
     "stencil loop": ("double_buffer", looped(lambda u, _: smooth(u), 5), GRID),
 }
 
@@ -249,11 +251,11 @@ HOLDS_BACK = {
     ),
     "sum over all pairs": (
         "fuse_short_axes",
-        lambda x: squared(x.at[0].set(0.0)[:, None] - x).sum(2),
+        lambda x: (1 / (1 + squared(x[:, None] - x).sum(2) % 2)).sum(1),
         ramp(300, 3),
     ),
+    "cheap scores": ("hold_scores", lambda x: (2 * x).argmax(1), ramp(1000, 40)),
     "sum of long rows": ("fuse_short_axes", lambda u: u.at[0].set(0.0).sum(1), GRID),
-    "sum without an update": ("fuse_short_axes", lambda x: x.sum(1), ramp(30_000, 3)),
     "short loop": ("double_buffer", looped(lambda u, _: smooth(u), 3), GRID),
 }
 

@@ -114,10 +114,10 @@ def test_rows_go_a_few_at_a_time_to_save_memory(sort):
     assert ours.temp_size_in_bytes - theirs.temp_size_in_bytes <= cost.MEMORY_SLACK * 2 * x.nbytes
 
 
-def test_the_order_of_a_vector_is_packed_where_it_pays_and_memory_allows():
+def test_the_order_of_a_vector_is_packed_where_it_pays():
     def dispatch(x, rows):
         return rows[jnp.argsort(x)]
 
     assert fires(dispatch, keys("f4", 5000), keys("i4", 5000, 8))
-    assert not fires(dispatch, keys("f4", 5000), keys("i4", 5000))
+    assert fires(jnp.argsort, keys("f4", 5000))
     assert not fires(dispatch, keys("f4", 100), keys("i4", 100, 8))

@@ -37,11 +37,12 @@ from jax_clusterjit._passes.scatter.update import UPDATES, Update
 from jax_clusterjit._passes.target import Target
 
 # The primitives without which no rule applies.
-SUBJECTS = UPDATES | LOOPS | LAYERED | routines.SUBJECTS
+SUBJECTS = UPDATES | LOOPS | LAYERED | routines.SUBJECTS | {"reduce_sum"}
 
 
 def subjects(target: Target) -> frozenset[str]:
-    return SUBJECTS if target.is_cpu else UPDATES | LOOPS
+    """Those for which a callee is inlined."""
+    return SUBJECTS - {"reduce_sum"} if target.is_cpu else UPDATES | LOOPS
 
 
 def has_subject(program: ClosedJaxpr, target: Target) -> bool:
@@ -50,7 +51,10 @@ def has_subject(program: ClosedJaxpr, target: Target) -> bool:
         return True
     if not (target.is_cpu and contains(program, SUBJECTS)):
         return False
-    return any(is_subject(eqn) or routines.is_subject(eqn) for eqn in equations(program))
+    return any(
+        is_subject(eqn) or routines.is_subject(eqn) or short_axes.is_subject(eqn)
+        for eqn in equations(program)
+    )
 
 
 class Pass(NamedTuple):

@@ -1,5 +1,6 @@
 """Estimates for what XLA hands to a library, against a fused loop of its own."""
 
+import itertools
 import math
 
 from jax.extend.core import JaxprEqn
@@ -9,20 +10,24 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import WAKE_THREADS, Estimate
-from jax_clusterjit._passes.scatter.update import bytes_in, has_static_shape, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import bytes_in, dtype_of, has_static_shape, shape_of, size_of
 
 LIBRARY_ELEMENTS = 4096  # From this size XLA hands a reduction to the library.
 FUSED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in memory.
 
 _VECTOR = 8  # The library is slow along an axis that does not fill one.
 _POLYNOMIALS = frozenset({"erf_inv", "exp", "log", "log1p", "logistic", "tanh"})  # XLA vectorises these.
+_LIBRARY_REDUCTIONS, _HORIZON = ("reduce_max", "reduce_min", "reduce_sum"), 96
 _TERM = 0.2  # For each term of a fused loop.
 
 
 def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
     shape, axes, size = shape_of(eqn.invars[0]), eqn.params["axes"], size_of(eqn.invars[0])
     terms = size // size_of(eqn.outvars[0])
-    if size < LIBRARY_ELEMENTS or not 1 < terms <= FUSED_TERMS or _is_streamed(eqn.invars[0], context):
+    if size < LIBRARY_ELEMENTS or not 1 < terms <= FUSED_TERMS:
+        return Estimate(1, 1)
+    # The library then holds neither the terms nor their sums in memory, where XLA's loops would.
+    if _is_streamed(eqn.invars[0], context) and _is_reduced_again(eqn.outvars[0], context):
         return Estimate(1, 1)
     inner = math.prod(shape[max(axes) + 1 :])
     if _compat.JAX_VERSION < (0, 11) and inner >= 4000:  # It splits long columns badly between threads.
@@ -73,16 +78,28 @@ def held_scores(search: JaxprEqn, context: Context) -> Estimate:
 
 
 def _is_streamed(terms: Atom, context: Context) -> bool:
-    """Whether ``terms`` are broadcast from smaller arrays, as between all pairs of bodies.
-
-    The library then holds neither them nor their sums in memory, where XLA's loops would.
-    """
+    """Whether ``terms`` are broadcast from smaller arrays, as between all pairs of bodies."""
     computed = dataflow.ELEMENTWISE | dataflow.RESHAPES
     atoms = [terms, *(atom for eqn in dataflow.expression(terms, None, context).eqns for atom in eqn.invars)]
     stored = [
         atom for atom in atoms if not (eqn := context.producer(atom)) or eqn.primitive.name not in computed
     ]
     return all(has_static_shape(atom) and size_of(atom) < size_of(terms) for atom in stored)
+
+
+def _is_reduced_again(sums: Atom, context: Context) -> bool:
+    """Whether ``sums`` go through elementwise work into another of the library's reductions."""
+    reached = [sums]
+    for atom in itertools.islice(reached, _HORIZON):
+        for eqn in context.consumers(atom):
+            if eqn.primitive.name in _LIBRARY_REDUCTIONS and dtype_of(atom).kind == "f":
+                return True
+            if (
+                eqn.primitive.name in dataflow.ELEMENTWISE | dataflow.RESHAPES
+                and eqn.outvars[0] not in reached
+            ):
+                reached.append(eqn.outvars[0])
+    return len(reached) > _HORIZON
 
 
 def _fused(terms: int) -> float:

@@ -22,6 +22,16 @@ from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import VECTORISED, dtype_of, shape_of, size_of
 
 SUBJECTS = frozenset({"dot_general", "reduce_sum", "sort"})
+_COMPONENTS = 8
+
+
+def is_subject(eqn: JaxprEqn) -> bool:
+    """Whether ``eqn`` sums the few components of many vectors, which is reason enough to run the passes."""
+    if eqn.primitive.name != "reduce_sum" or not _has_plain_floats(eqn):
+        return False
+    shape, size = shape_of(eqn.invars[0]), size_of(eqn.invars[0])
+    is_short = len(shape) - 1 in eqn.params["axes"] and 1 < size // size_of(eqn.outvars[0]) <= _COMPONENTS
+    return is_short and size >= cost.libraries.LIBRARY_ELEMENTS
 
 
 def fuse_short_axes(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
