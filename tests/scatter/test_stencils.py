@@ -171,12 +171,13 @@ def test_a_loop_of_stencils_needs_one_more_buffer(step):
     [
         lambda u: jnp.pad(u, 3),
         lambda u: u.at[0].set(u[1]),
+        lambda u: u.at[:150].set(0.0),
         lambda u: periodic(u[:40, :40]),
         lambda u: periodic(u.astype(jnp.complex64)),
         lambda u: jnp.concatenate([u, 2 * u], 1),
         lambda u: periodic(jnp.tile(u, (3, 3))[::-1][:200, :200]),
     ],
-    ids=["lone pad", "one row", "small", "complex", "join", "corner of a flip"],
+    ids=["lone pad", "one row", "slab", "small", "complex", "join", "corner of a flip"],
 )
 def test_what_is_as_fast_already_is_left_alone(function):
     assert "stencil_by_rows" not in rules(function, ramp(400, 400))

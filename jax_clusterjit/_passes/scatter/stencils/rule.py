@@ -18,7 +18,7 @@ from jax_clusterjit._passes.scatter.stencils import tracing
 from jax_clusterjit._passes.scatter.stencils.grid import Grid
 from jax_clusterjit._passes.scatter.stencils.reads import Read
 from jax_clusterjit._passes.scatter.stencils.terms import LAYERED, Stencil, Term, is_thin
-from jax_clusterjit._passes.scatter.update import UPDATES, Update
+from jax_clusterjit._passes.scatter.update import UPDATES, Update, size_of
 
 _MAX_TRIES = 3
 _FUSED = dataflow.FUSIBLE | UPDATES
@@ -72,12 +72,21 @@ def _choose(context: Context, judge: Judge) -> Iterator[tuple[Atom, tuple[Stenci
 
 
 def _worthwhile_grid(stencil: Stencil, is_held: bool, context: Context, judge: Judge) -> Grid | None:
-    if not stencil.has_shifts:
+    if not stencil.has_shifts or _only_fills_a_slab(stencil):
         return None
     grid, estimate = cost.stencils.best_grid(stencil, is_held, judge.needs_copy, context)
     if judge.outputs_may_fuse(context):
         estimate = estimate._replace(after=estimate.after + cost.stencils.holding_outputs(stencil, context))
     return grid if judge.would_accept([stencil.root.atom, *stencil.sources], estimate, context) else None
+
+
+def _only_fills_a_slab(stencil: Stencil) -> bool:
+    """As a gradient zeroes what was overwritten. XLA's copy and fill are as quick, and need no fence."""
+    update = Update.of(stencil.root.eqn)
+    if not update or update.count > 1 or update.window[1:] != update.shape[1:] or len(stencil.layered) > 1:
+        return False
+    arrays = [term.atom for term in stencil.reads if size_of(term.atom) > 1]
+    return len(arrays) == 1 and arrays[0] is update.operand
 
 
 def is_subject(eqn: JaxprEqn) -> bool:
