@@ -1,14 +1,16 @@
-"""Scatters whose values are computed a few rows at a time."""
+"""Scatters whose values are computed a few rows at a time, or by the rows that take them."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 import jax_clusterjit as cj
 from jax_clusterjit._passes.scatter import cost
-from tests.scatter.support import awkward, rules
+from tests.scatter.support import assert_same, awkward, ramp, rules
 
 MESSAGES = {
     "gathered": lambda x, senders, w: x[senders],
@@ -50,3 +52,48 @@ def test_only_huge_values_that_nothing_else_needs_are_streamed():
     assert fired(200_000) == {"stream_values"}
     assert not fired(20_000)
     assert not fired(200_000, lambda sums, messages: (sums, messages))
+
+
+@pytest.fixture
+def always_pull(monkeypatch):
+    monkeypatch.setattr(cost.updates, "pulling", lambda *_: cost.Estimate(1e9, 1))
+
+
+@pytest.mark.parametrize(("method", "mode"), [("add", "drop"), ("max", "clip")])
+@pytest.mark.parametrize("case", ["gathered", "weighted", "used twice", "through a layer", "filled"])
+def test_messages_on_a_fixed_graph(case, method, mode, always_pull):
+    rng = np.random.default_rng(len(case))
+    senders, receivers = rng.integers(-1, 8, (2, 23))
+    constant_weights = awkward(rng, 23)
+
+    def deliver(x, weights):
+        messages = MESSAGES[case](x, senders, weights if method == "add" else constant_weights)
+        return getattr(x.at[receivers], method)(messages, mode=mode)
+
+    assert "pull_values" in rules(deliver, rng.integers(1, 9, (6, 3)).astype(np.float32), awkward(rng, 23))
+
+
+RING = np.arange(4000) // 2, (np.arange(4000) * 7) % 2000
+
+
+def spread(x):
+    return x.at[RING[0]].add(x[RING[1]])
+
+
+def test_a_donated_carry_is_read_before_it_is_written():
+    def steps(x):
+        return lax.fori_loop(0, 3, lambda _, x: spread(spread(x)), x)
+
+    assert "pull_values" in rules(steps, ramp(2000, 16))
+    assert_same(cj.jit(steps, donate_argnums=0)(jnp.asarray(ramp(2000, 16))), jax.jit(steps)(ramp(2000, 16)))
+
+
+def test_a_fixed_graph_under_shard_map():
+    mesh = Mesh(jax.devices()[:2], ["i"])
+    assert "pull_values" in rules(
+        jax.shard_map(spread, mesh=mesh, in_specs=P("i"), out_specs=P("i")), ramp(4000, 16)
+    )
+
+
+def test_one_crowded_row_keeps_the_scatter():
+    assert "pull_values" not in rules(lambda x: x.at[RING[0].clip(100)].add(x[RING[1]]), ramp(2000, 16))

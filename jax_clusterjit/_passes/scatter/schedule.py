@@ -23,6 +23,7 @@ from jax_clusterjit._passes.scatter import (
     narrow_floats,
     normal_form,
     ordering,
+    pulling,
     routines,
     shared_pads,
     streaming,
@@ -133,6 +134,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         *if_updates(*removing),
         on_jaxprs(plan_stencils),
         *if_updates(
+            on_updates(pulling.pull_values),
             *fusing,
             on_updates(dynamic.index_major),
             on_updates(streaming.stream_values),

@@ -30,6 +30,7 @@ from jax_clusterjit._passes.scatter.update import Update, bytes_in, dtype_of, sh
 Padding = Sequence[tuple[int, ...]]
 
 _RECYCLED_BYTES = 1 << 25  # The allocator keeps no larger block for reuse.
+_MAX_TURNS = 32  # More would take long to compile.
 _STREAMED_BYTES = 1 << 19
 _CHOICES = frozenset({"clamp", "max", "min", "select_n"})
 
@@ -119,6 +120,23 @@ def streaming(update: Update, eqns: Sequence[JaxprEqn], sliced: Sequence[Atom]) 
     work = in_place(update) + STREAM * sum(sizes) + ARITHMETIC * sum(map(dataflow.touched, eqns))
     zeroing = 0.4 * sum(size for size in sizes if size > _RECYCLED_BYTES)
     return Estimate(work + zeroing, 1.3 * work + 5 * holding(sliced, 0))
+
+
+def pulling(
+    update: Update, eqns: Sequence[JaxprEqn], looked_up: int, turns: int, context: Context
+) -> Estimate:
+    """Every row takes as many ``turns`` as the fullest. A narrow one is not vectorised among its gathers."""
+    if turns > _MAX_TURNS or any(dataflow.touched(eqn) > size_of(update.values) for eqn in eqns):
+        return Estimate(1, 1)
+    width, gathers = math.prod(update.window), sum(eqn.primitive.name == "gather" for eqn in eqns)
+    operations = sum(dataflow.weight(eqn) for eqn in eqns if eqn.primitive.name != "gather") * width
+    stream, slots = STREAM * byte_count(update, width), turns * update.shape[0]
+    before = update.count * (SCATTERED + 0.6 * gathers + 3 * stream + ARITHMETIC * operations)
+    if width < 8:
+        each = 0.8 * (gathers + looked_up) * width + 0.15 * operations
+    else:
+        each = (gathers + looked_up) * (1 + stream / 2) + ARITHMETIC * operations
+    return Estimate(before, slots * each + 10_000 / max(trips(context), 1) + launch_time(context))
 
 
 def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
