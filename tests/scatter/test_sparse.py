@@ -18,7 +18,7 @@ def banded(size):
 
 def test_a_constant_matrix_gathers_its_rows():
     matrix = banded(20_000)
-    assert "writes_to_select" in rules(lambda x: matrix @ x, ramp(20_000, 16))
+    assert "pull_values" in rules(lambda x: matrix @ x, ramp(20_000, 16))
 
 
 def test_a_product_with_many_terms_is_streamed():

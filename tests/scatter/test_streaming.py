@@ -73,11 +73,9 @@ def test_messages_on_a_fixed_graph(case, method, mode, always_pull):
     assert "pull_values" in rules(deliver, rng.integers(1, 9, (6, 3)).astype(np.float32), awkward(rng, 23))
 
 
-RING = np.arange(4000) // 2, (np.arange(4000) * 7) % 2000
-
-
-def spread(x):
-    return x.at[RING[0]].add(x[RING[1]])
+def spread(x, first=0):
+    edges = jnp.arange(2 * len(x))
+    return x.at[(edges // 2).clip(first)].add(x[edges * 7 % len(x)])
 
 
 def test_a_donated_carry_is_read_before_it_is_written():
@@ -96,4 +94,4 @@ def test_a_fixed_graph_under_shard_map():
 
 
 def test_one_crowded_row_keeps_the_scatter():
-    assert "pull_values" not in rules(lambda x: x.at[RING[0].clip(100)].add(x[RING[1]]), ramp(2000, 16))
+    assert "pull_values" not in rules(lambda x: spread(x, first=100), ramp(2000, 16))

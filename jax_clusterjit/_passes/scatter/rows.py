@@ -50,7 +50,7 @@ class RowExpression:
         reads = (read for eqn in self.eqns for read in _reads(eqn) if isinstance(read[0], Var))
         return [(atom, is_cut) for atom, is_cut in dict.fromkeys(reads) if atom not in inner]
 
-    def __call__(self, arrays: Sequence[Array], count: int) -> Array:
+    def __call__(self, arrays: Sequence[Any], count: int) -> Array:
         """The values for ``count`` rows, from just those rows of each input that is read by rows."""
         known = dict(zip(self.inputs, arrays, strict=True))
         for eqn in self.eqns:
