@@ -17,10 +17,13 @@ from benchmarks.programs.packages import random_keys
 
 def cax_langton():
     from cax.cs.langton_ant import LangtonAnt, LangtonAntState
+    from flax import nnx
 
-    ant = LangtonAnt(turns=LangtonAnt.turns_from_rule_string("RL"))
+    ant = nnx.split(LangtonAnt(turns=LangtonAnt.turns_from_rule_string("RL")))
     start = LangtonAntState(grid=jnp.zeros((64, 64, 1)), position=jnp.array([32, 32]), direction=jnp.array(0))
-    return Program(lambda state: ant(state, num_steps=1000, return_states=True), (start,))
+    return Program(
+        lambda state: nnx.merge(*ant, copy=True)(state, num_steps=1000, return_states=True), (start,)
+    )
 
 
 def jaxpme_charges():
