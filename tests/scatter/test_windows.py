@@ -1,6 +1,9 @@
 """Convolutions and pooling as shifted slices."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -8,7 +11,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_clusterjit as cj
-from jax_clusterjit._passes.scatter import routines
+from jax_clusterjit._passes.scatter import cost, routines
 from tests.scatter.generate import pick
 from tests.scatter.support import assert_same, awkward, ramp, rules
 from tests.seeds import seeds
@@ -17,6 +20,7 @@ from tests.seeds import seeds
 @pytest.fixture
 def any_size(monkeypatch, every_legal_rewrite):
     monkeypatch.setattr(routines, "_MIN_ELEMENTS", 1)
+    monkeypatch.setattr(cost.windows, "_BYTES_AT_ONCE", 512)
 
 
 def some(rng, values, count):
@@ -92,6 +96,29 @@ def test_the_gradient_of_an_extreme_goes_to_the_same_winner(seed, any_size):
 
     values = awkward(rng, jax.eval_shape(pool, array).shape)
     assert "select_the_winners" in rules(lambda x, g: jax.vjp(pool, x)[1](g), array, values)
+
+
+def test_an_infinite_weight_skips_the_holes_of_a_dilated_input(any_size):
+    weights = np.float32([[np.inf, 1, 2], [3, 4, 5], [6, 7, 8]]).reshape(3, 3, 1, 1)
+    upsample = functools.partial(lax.conv_transpose, strides=(2, 2), padding="SAME")
+    assert "convolution_to_shifts" in rules(upsample, ramp(2, 64, 64, 1) + 1, weights)
+
+
+def test_a_sum_of_negative_zeros_is_zero():
+    convolve = functools.partial(jnp.convolve, mode="valid")
+    assert "convolution_to_shifts" in rules(convolve, np.zeros(20_000, np.float32), -np.ones(3, np.float32))
+
+
+def test_a_large_batch_is_padded_a_few_examples_at_a_time():
+    args = ramp(64, 1, 256, 256), ramp(1, 1, 5, 5)
+    convolve = functools.partial(lax.conv, window_strides=(1, 1), padding="SAME")
+    assert "convolution_to_shifts" in rules(convolve, *args)
+    assert cj.jit(convolve).lower(*args).compile().memory_analysis().temp_size_in_bytes < args[0].nbytes / 2
+
+
+def test_the_gradient_of_one_long_window_is_left_alone():
+    peak = jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 500, 1), (1, 1, 1), "VALID").sum())
+    assert not rules(peak, ramp(8, 500, 32))
 
 
 def layer(x, w):

@@ -24,7 +24,8 @@ class Convolution(NamedTuple):
     batch: int
     inputs: int
     outputs: int
-    # The extent of the kernel and of the result, and their steps through the padded input.
+    # The extents of the input, the kernel and the result, and the steps of the last two through the first.
+    extents: Sequence[int]
     taps: Sequence[int]
     places: Sequence[int]
     tap_steps: Sequence[int]
@@ -45,12 +46,18 @@ class Convolution(NamedTuple):
             batch,
             inputs,
             outputs // groups,
+            [shape_of(eqn.invars[0])[axis] for axis in axes.lhs_spec[2:]],
             taps,
             places,
             params["rhs_dilation"],
             params["window_strides"],
             [(low, high, dilation - 1) for (low, high), dilation in sides],
         )
+
+    @property
+    def dilation(self) -> int:
+        """The places in the padded input for each of its elements."""
+        return math.prod(holes + 1 for *_, holes in self.padding)
 
     @property
     def has_wide_kernel(self) -> bool:

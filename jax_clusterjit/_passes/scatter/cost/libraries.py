@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
+from jax_clusterjit._ir.bodies import CALLS
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import WAKE_THREADS, Estimate
 from jax_clusterjit._passes.scatter.update import bytes_in, dtype_of, has_static_shape, shape_of, size_of
@@ -17,7 +18,7 @@ FUSED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in mem
 
 _VECTOR = 8  # The library is slow along an axis that does not fill one.
 _POLYNOMIALS = frozenset({"erf_inv", "exp", "log", "log1p", "logistic", "tanh"})  # XLA vectorises these.
-_LIBRARY_REDUCTIONS, _HORIZON = ("reduce_max", "reduce_min", "reduce_sum"), 96
+_LIBRARY_REDUCTIONS, _HORIZON = {"dot_general", "reduce_max", "reduce_min", "reduce_sum", *CALLS}, 96
 _TERM = 0.2  # For each term of a fused loop.
 
 
@@ -88,7 +89,7 @@ def _is_streamed(terms: Atom, context: Context) -> bool:
 
 
 def _is_reduced_again(sums: Atom, context: Context) -> bool:
-    """Whether ``sums`` go through elementwise work into another of the library's reductions."""
+    """Whether ``sums`` go through elementwise work into a reduction or a product, or might in a call."""
     reached = [sums]
     for atom in itertools.islice(reached, _HORIZON):
         for eqn in context.consumers(atom):

@@ -19,6 +19,7 @@ _FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
 # How much slower a loop over several axes may be within one kernel, where LLVM may unroll the
 # innermost instead of vectorising it. It surely does if that is short.
 _SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 2, 32
+_SHORT_WINDOW = 4  # The elements that take as long to write as a window takes to place.
 
 
 def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
@@ -56,7 +57,11 @@ def _work(eqn: JaxprEqn) -> _Work:
         return _Work(1)
     if update := Update.of(eqn):
         work = _pass_over(update.values, dataflow.touched(eqn))
-        return work if update.count == 1 else _Work(1, work.elements, work.elements, update.count)
+        if update.count == 1:
+            return work
+        return _Work(
+            1, work.elements, work.elements, max(update.count, size_of(update.values) // _SHORT_WINDOW)
+        )
     if not (inner := bodies(eqn)):
         return _pass_over(
             eqn.invars[0] if name in dataflow.REDUCTIONS else eqn.outvars[0], dataflow.touched(eqn)

@@ -14,30 +14,49 @@ _TERM = 0.015  # For each byte of a shift that is vectorised.
 _SCALAR_TERM = 0.6
 _TRANSPOSED = 0.8  # For each element.
 _LIBRARY_CALL, _LAUNCHES = 8000.0, 3000.0
+_BYTES_AT_ONCE = 1 << 21
 _MAX_SHIFTS = 1 << 16  # Their offsets are a constant table.
 
 
 def convolution(conv: Convolution, itemsize: int) -> Estimate:
-    """The library holds a copy of the input, as the shifts do."""
     taps, places = math.prod(conv.taps), math.prod(conv.places)
     if min(taps, places) == 1 or min(conv.inputs * taps, places) > _MAX_SHIFTS:
         return Estimate(1, 1)  # The first is a matrix product.
     spans = zip(conv.places, conv.place_steps, conv.taps, conv.tap_steps, strict=True)
     padded = conv.groups * conv.batch * conv.inputs * math.prod(p * s + (t - 1) * d for p, s, t, d in spans)
     padding = padded * (STREAM * itemsize + _TRANSPOSED * (conv.groups * conv.inputs > 1))
+    padding += _LAUNCHES * conv.batch / batch_at_once(conv, itemsize)
     before, after, _ = (_by_places if conv.has_wide_kernel else _by_taps)(conv, taps, places, itemsize)
-    return Estimate(_LIBRARY_CALL + before, _LAUNCHES + padding + after)
+    # The library also copies its input, but does not pad it.
+    unpadded = conv.groups * conv.batch * conv.inputs * math.prod(conv.extents)
+    extra = (padded - unpadded) * itemsize * batch_at_once(conv, itemsize) / conv.batch - _BYTES_AT_ONCE
+    return Estimate(_LIBRARY_CALL + before, padding + after, extra)
+
+
+def batch_at_once(conv: Convolution, itemsize: int) -> int:
+    """A divisor of the batch, for which the copies are small if any is."""
+    if conv.has_wide_kernel or conv.splits_batch:
+        return conv.batch
+    each = (
+        conv.groups
+        * itemsize
+        * max(conv.inputs * math.prod(conv.extents), conv.outputs * math.prod(conv.places))
+    )
+    most = min(conv.batch, max(1, _BYTES_AT_ONCE // each))
+    return next(count for count in range(most, 0, -1) if conv.batch % count == 0)
 
 
 def _by_taps(conv: Convolution, taps: int, places: int, itemsize: int) -> Estimate:
     """The library packs a row for each place, and is slowest at that in three dimensions."""
     rows, terms = conv.groups * conv.batch * places, taps * conv.inputs * conv.outputs
-    packing = (20 + 0.1 * taps * conv.inputs) if conv.outputs < 16 else 5
-    packing += taps * (0.35, 0.7, 10)[min(len(conv.taps), 3) - 1]
+    used = taps / conv.dilation  # It skips the holes of a dilated input.
+    packing = (20 + 0.1 * used * conv.inputs) if conv.outputs < 16 else 5
+    packing += used * (0.35, 0.7, 10)[min(len(conv.taps), 3) - 1]
     length, step = (conv.groups, 1) if conv.has_minor_groups else (conv.places[-1], conv.place_steps[-1])
     storing = conv.outputs * (STREAM * itemsize + _TRANSPOSED * (not conv.keeps_layout))
     return Estimate(
-        rows * (packing + 0.012 * terms), rows * (terms * _term(length, step, itemsize) + storing)
+        rows * (packing + 0.012 * terms / conv.dilation),
+        rows * (terms * _term(length, step, itemsize) + storing),
     )
 
 
@@ -79,9 +98,13 @@ def winners(eqn: JaxprEqn) -> Estimate:
     )
     if count > _MAX_SHIFTS:
         return Estimate(1, 1)
-    each = _term(places, stride, itemsize) + _term(stride if stride > 1 else places, 1, itemsize)
+    # Each element of the array is passed over once for each window that could reach it.
+    reaches = [-(-axis.size // axis.stride) for axis in axes]
+    passed = math.prod((axis.places + n - 1) * axis.stride * n for axis, n in zip(axes, reaches, strict=True))
+    searching = size_of(values) * count * _term(places, stride, itemsize)
+    collecting = passed * _term(stride if stride > 1 else places, 1, itemsize)
     before = size_of(values) * (5 + count * (0.5 + sum(axis.size > 1 for axis in axes)))
-    return Estimate(before, 2 * _LAUNCHES + 1.5 * each * size_of(values) * count + 0.5 * size_of(array))
+    return Estimate(before, 2 * _LAUNCHES + 1.5 * searching + collecting + 0.5 * size_of(array))
 
 
 def _term(length: int, step: int, itemsize: int) -> float:

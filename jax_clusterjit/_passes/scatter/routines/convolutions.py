@@ -5,15 +5,17 @@ XLA's library makes a matrix product of it, and then spends its time on packing 
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter import cost
-from jax_clusterjit._passes.scatter.fence import fence
+from jax_clusterjit._passes.scatter.fence import fence, unchanged
 from jax_clusterjit._passes.scatter.geometry import Convolution
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.routines import shifts
@@ -30,16 +32,41 @@ def convolution_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Repl
     ):
         return None
     conv = Convolution.of(eqn)
-    estimate = cost.windows.convolution(conv, dtypes.pop().itemsize)
-    if not judge.accepts_routine("convolution_to_shifts", eqn, estimate, context):
+    itemsize = dtypes.pop().itemsize
+    if not judge.accepts_routine(
+        "convolution_to_shifts", eqn, cost.windows.convolution(conv, itemsize), context
+    ):
         return None
-    form = _by_places if conv.has_wide_kernel else _by_taps
+    part = conv._replace(batch=cost.windows.batch_at_once(conv, itemsize))
     is_held = judge.should_hold(eqn.outvars[0], context) or not conv.keeps_layout
-    return Replacement(functools.partial(_in_groups, form, conv, is_held), eqn.invars)
+    compute = functools.partial(_in_groups, part, is_held)
+    if part.batch < conv.batch:
+        compute = functools.partial(_in_parts, compute, part, eqn.outvars[0].aval)
+    if conv.dilation > 1 and dtype_of(eqn.outvars[0]).kind == "f":
+        compute = functools.partial(_if_finite, compute, unchanged(eqn).compute)
+    return Replacement(compute, eqn.invars)
 
 
-def _in_groups(form: Callable[..., Array], conv: Convolution, is_held: bool, x: Array, w: Array) -> Array:
-    """Gives ``form`` the axes (group, batch, input, *space) and (group, output, input, *taps)."""
+def _if_finite(shifted: Callable[..., Array], as_before: Any, x: Array, w: Array) -> Array:
+    """XLA skips the holes of a dilated input, where a shift multiplies their zeros by the weights."""
+    return lax.cond(jnp.isfinite(w).all(), shifted, as_before, x, w)
+
+
+def _in_parts(compute: Callable[..., Array], part: Convolution, result: Any, x: Array, w: Array) -> Array:
+    """A few examples of the batch at a time, so that the padded copy stays small."""
+    x_axis, y_axis = part.axes.lhs_spec[0], part.axes.out_spec[0]
+
+    def write(number: Array, y: Array) -> Array:
+        examples = lax.dynamic_slice_in_dim(x, number * part.batch, part.batch, x_axis)
+        return lax.dynamic_update_slice_in_dim(y, fence(compute(examples, w)), number * part.batch, y_axis)
+
+    blank = _compat.vary_together(jnp.zeros(result.shape, result.dtype), x, w)[0]
+    return lax.fori_loop(0, x.shape[x_axis] // part.batch, write, blank)
+
+
+def _in_groups(conv: Convolution, is_held: bool, x: Array, w: Array) -> Array:
+    """Gives one of the two forms the axes (group, batch, input, *space) and (group, output, input, *taps)."""
+    form = _by_places if conv.has_wide_kernel else _by_taps
     x_axes, w_axes, y_axes = conv.axes
     x, w = x.transpose(x_axes), w.transpose(w_axes)
     if conv.splits_batch:

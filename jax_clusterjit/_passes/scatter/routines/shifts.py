@@ -44,7 +44,8 @@ def fold(
 
     Under ``shard_map`` the totals vary as the arrays ``like`` do.
     """
-    scalars = fence_p.bind(*start)  # XLA would drop an addition to 0.0, which turns -0.0 into 0.0.
+    # XLA would drop an addition to 0.0, which turns -0.0 into 0.0. It folds a fence of constants alone.
+    *scalars, _ = fence_p.bind(*start, like[0])
     totals = _compat.vary_together(*(lax.broadcast(scalar, shape) for scalar in scalars), *like)[: len(start)]
     return lax.scan(lambda old, row: (step(*old, *row), None), tuple(totals), rows, unroll=_SHIFTS_IN_A_PASS)[
         0
