@@ -19,6 +19,7 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir.bodies import Body, bodies
 
 MAX_FOLDED_ELEMENTS = 1 << 22
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 T = TypeVar("T")
 
@@ -125,13 +126,18 @@ class Context:
         if self.parent:
             pairs = zip(self.jaxpr.jaxpr.invars, self.invariants, strict=False)
             known.update(var for var, outer in pairs if self.parent.is_constant(outer))
+        # Floats are compared exactly unless they are subnormal. ``jnp.tril_indices`` compares ones and zeros.
+        whole: set[Var] = set()
         for eqn in self.jaxpr.eqns:
-            if (
-                known.issuperset(variables(eqn.invars))
-                and all(map(_is_foldable, eqn.outvars))
-                and _numpy.is_exact(eqn)
-            ):
+            if not known.issuperset(variables(eqn.invars)) or not all(map(_is_foldable, eqn.outvars)):
+                continue
+            is_whole = all(
+                _is_whole(atom) or (isinstance(atom, Var) and atom in whole) for atom in eqn.invars
+            )
+            if _numpy.is_exact(eqn) or (is_whole and eqn.primitive.name in _COMPARISONS):
                 known.update(eqn.outvars)
+                if is_whole and eqn.primitive.name != "bitcast_convert_type":
+                    whole.update(eqn.outvars)
         return known
 
     @functools.cached_property
@@ -185,6 +191,15 @@ def is_plain_array(aval: Any) -> bool:
 
 def _is_foldable(var: Any) -> bool:
     return is_plain_array(var.aval) and math.prod(var.aval.shape) <= MAX_FOLDED_ELEMENTS
+
+
+def _is_whole(atom: Any) -> bool:
+    """Whether its type, or its value as a literal, shows that ``atom`` holds whole numbers."""
+    aval: Any = atom.aval
+    kind = aval.dtype.kind if is_plain_array(aval) else None
+    if kind == "f" and isinstance(atom, Literal) and not aval.shape:
+        return float(atom.val).is_integer()
+    return kind in ("b", "i", "u")
 
 
 def _is_readable(value: Any) -> bool:

@@ -187,6 +187,12 @@ FIRES = {
     "sine in several updates": ("hold_sine", looped(swing), ramp(10_000, 16)),
     "history of a rolled state": ("writes_to_concatenate", history, ramp(100, 200) % 3),
     "sum of components": ("fuse_short_axes", lambda x: x.at[0].set(-0.0).sum(1), ramp(30_000, 3)),
+    "triangle by jnp.tril_indices": (
+        "writes_to_select",
+        lambda v: jnp.zeros((100, 32, 32)).at[:, *jnp.tril_indices(32)].set(v),
+        ramp(100, 528),
+    ),
+    "reading a triangle": ("fold_indices", lambda m: m[jnp.triu_indices(100, 1)], ramp(100, 100)),
     "distances": ("fuse_short_axes", lambda x: squared(x[:, None] - x).sum(2), ramp(300, 3)),
     "scores of an argmax": ("hold_scores", lambda x: jnp.log(jnp.sort(x)).argmax(1), ramp(1000, 40)),
     "stencil loop": ("double_buffer", looped(lambda u, _: smooth(u), 5), GRID),

@@ -16,6 +16,7 @@ from jax_clusterjit._passes.scatter import (
     chains,
     dynamic,
     expansion,
+    folding,
     halos,
     in_place,
     kernels,
@@ -131,7 +132,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
     return [
         normalize,
         on_equations(normal_form.gather_to_slice),
-        *if_updates(*removing),
+        *if_updates(on_jaxprs(folding.plan_folds), *removing),
         on_jaxprs(plan_stencils),
         *if_updates(
             on_updates(pulling.pull_values),

@@ -1,6 +1,7 @@
 """Estimates for a stencil as XLA runs it, and row by row."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -124,7 +125,10 @@ def _by_rows(stencil: Stencil, grid: Grid, context: Context) -> _Cost:
         math.prod(read.shape) * dtype_of(root).itemsize for read in gathers if read.shape != grid.shape
     ]
     has_carry = any(dataflow.carry_number(atom, context) is not None for atom in stencil.overwritable)
-    if has_carry and grid.rows != grid.shape:  # XLA overwrites no carry that the loop reshapes.
+    # XLA overwrites no carry that the loop reshapes, and copies a result to give it an inner axis of one.
+    if grid.rows != grid.shape and (
+        has_carry or 1 in itertools.dropwhile(lambda size: size == 1, grid.shape)
+    ):
         copies.append(bytes_in(root))
     copies += [grid.length * dtype_of(root).itemsize] * clipped
     loads = sum(read.shape[-1] > 1 for read in reads.values())

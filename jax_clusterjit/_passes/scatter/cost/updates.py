@@ -122,6 +122,11 @@ def streaming(update: Update, eqns: Sequence[JaxprEqn], sliced: Sequence[Atom]) 
     return Estimate(work + zeroing, 1.3 * work + 5 * holding(sliced, 0))
 
 
+def folding(elements: int) -> Estimate:
+    """A scatter or a running sum, against reading its result."""
+    return Estimate(2 * SCATTERED * elements, 200 + 0.2 * elements)
+
+
 def pulling(
     update: Update, eqns: Sequence[JaxprEqn], looked_up: int, turns: int, context: Context
 ) -> Estimate:
