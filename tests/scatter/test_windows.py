@@ -121,6 +121,23 @@ def test_the_gradient_of_one_long_window_is_left_alone():
     assert not rules(peak, ramp(8, 500, 32))
 
 
+@pytest.mark.parametrize("seed", seeds(3))
+def test_any_layout_within_a_loop(seed, any_size, monkeypatch):
+    monkeypatch.setattr(cost.windows, "as_shifts", lambda *_: cost.Estimate(-1, 1))
+    monkeypatch.setattr(cost.windows, "channels_last", lambda *_: cost.Estimate(1e9, 1))
+    function, args = convolution(np.random.default_rng(seed))
+    assert "channels_last" in rules(
+        lambda *args: lax.map(lambda a: function(*a), args), *(x[None] for x in args)
+    )
+
+
+def test_many_channels_are_moved_last_only_within_a_loop():
+    convolve = functools.partial(lax.conv, window_strides=(1, 1), padding="SAME")
+    x, w = ramp(2, 4, 16, 12, 12) % 5, ramp(32, 16, 3, 3) % 3
+    assert rules(lambda x, w: lax.map(lambda x: convolve(x, w), x), x, w) == {"channels_last"}
+    assert not rules(convolve, x[0], w)
+
+
 def layer(x, w):
     y = lax.conv(x, w, (1, 1), "SAME")
     return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")

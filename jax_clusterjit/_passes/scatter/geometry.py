@@ -55,6 +55,18 @@ class Convolution(NamedTuple):
         )
 
     @property
+    def terms(self) -> int:
+        """The products in all its sums."""
+        return math.prod([self.groups, self.batch, self.inputs, self.outputs, *self.taps, *self.places])
+
+    @property
+    def library_axes(self) -> ConvDimensionNumbers:
+        """Channels last, which for images is NHWC and HWIO."""
+        rank = len(self.taps)
+        data = (0, rank + 1, *range(1, rank + 1))
+        return ConvDimensionNumbers(data, (rank + 1, rank, *range(rank)), data)
+
+    @property
     def dilation(self) -> int:
         """The places in the padded input for each of its elements."""
         return math.prod(holes + 1 for *_, holes in self.padding)

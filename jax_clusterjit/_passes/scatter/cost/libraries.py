@@ -30,6 +30,12 @@ def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
     # The library then holds neither the terms nor their sums in memory, where XLA's loops would.
     if _is_streamed(eqn.invars[0], context) and _is_reduced_again(eqn.outvars[0], context):
         return Estimate(1, 1)
+    terms_from = {other.primitive.name for other in dataflow.expression(eqn.invars[0], None, context).eqns}
+    if _compat.JAX_VERSION[:2] == (0, 11) and terms_from & {
+        "sin",
+        "cos",
+    }:  # Only the library has their vectors.
+        return Estimate(1, 1)
     inner = math.prod(shape[max(axes) + 1 :])
     if _compat.JAX_VERSION < (0, 11) and inner >= 4000:  # It splits long columns badly between threads.
         return Estimate(1.5 * size, _fused(size))

@@ -2,9 +2,12 @@
 
 import math
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context
+from jax_clusterjit._ir.bodies import LOOPS
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import STREAM, Estimate
 from jax_clusterjit._passes.scatter.geometry import Convolution, slides
@@ -18,66 +21,99 @@ _BYTES_AT_ONCE = 1 << 21
 _MAX_SHIFTS = 1 << 16  # Their offsets are a constant table.
 
 
-def convolution(conv: Convolution, itemsize: int) -> Estimate:
-    taps, places = math.prod(conv.taps), math.prod(conv.places)
+def as_shifts(eqn: JaxprEqn, context: Context) -> Estimate:
+    """A convolution as it is, or else with its channels last, against a pass for each shift."""
+    conv, itemsize = Convolution.of(eqn), dtype_of(eqn.outvars[0]).itemsize
+    taps, places, parts = (
+        math.prod(conv.taps),
+        math.prod(conv.places),
+        conv.batch / batch_at_once(conv, itemsize),
+    )
     if min(taps, places) == 1 or min(conv.inputs * taps, places) > _MAX_SHIFTS:
         return Estimate(1, 1)  # The first is a matrix product.
     spans = zip(conv.places, conv.place_steps, conv.taps, conv.tap_steps, strict=True)
     padded = conv.groups * conv.batch * conv.inputs * math.prod(p * s + (t - 1) * d for p, s, t, d in spans)
-    padding = padded * (STREAM * itemsize + _TRANSPOSED * (conv.groups * conv.inputs > 1))
-    padding += _LAUNCHES * conv.batch / batch_at_once(conv, itemsize)
-    before, after, _ = (_by_places if conv.has_wide_kernel else _by_taps)(conv, taps, places, itemsize)
+    after = _LAUNCHES * parts + padded * (STREAM * itemsize + _TRANSPOSED * (conv.groups * conv.inputs > 1))
+    after += _TRANSPOSED * size_of(eqn.outvars[0]) * (parts > 1)
+    after += (_by_places if conv.has_wide_kernel else _by_taps)(conv, itemsize)
+    before = (
+        _in_library(conv)
+        if _reaches_library(eqn, context)
+        else min(_in_loops(eqn, context), channels_last(eqn, context).after)
+    )
     # The library also copies its input, but does not pad it.
-    unpadded = conv.groups * conv.batch * conv.inputs * math.prod(conv.extents)
-    extra = (padded - unpadded) * itemsize * batch_at_once(conv, itemsize) / conv.batch - _BYTES_AT_ONCE
-    return Estimate(_LIBRARY_CALL + before, padding + after, extra)
+    return Estimate(before, after, (padded - size_of(eqn.invars[0])) * itemsize / parts - _BYTES_AT_ONCE)
+
+
+def channels_last(eqn: JaxprEqn, context: Context) -> Estimate:
+    """XLA's own loops, against transposes and the library at its slowest."""
+    conv = Convolution.of(eqn)
+    if _reaches_library(eqn, context) or dtype_of(eqn.outvars[0]) != np.float32 or conv.splits_batch:
+        return Estimate(1, math.inf)
+    elements = sum(map(size_of, (*eqn.invars, *eqn.outvars)))
+    slowest = _in_library(conv) * (2 if len(conv.taps) < 3 else 6)
+    return Estimate(_in_loops(eqn, context), slowest + _TRANSPOSED * elements)
 
 
 def batch_at_once(conv: Convolution, itemsize: int) -> int:
     """A divisor of the batch, for which the copies are small if any is."""
     if conv.has_wide_kernel or conv.splits_batch:
         return conv.batch
-    each = (
-        conv.groups
-        * itemsize
-        * max(conv.inputs * math.prod(conv.extents), conv.outputs * math.prod(conv.places))
-    )
-    most = min(conv.batch, max(1, _BYTES_AT_ONCE // each))
+    each = max(conv.inputs * math.prod(conv.extents), conv.outputs * math.prod(conv.places))
+    most = min(conv.batch, max(1, _BYTES_AT_ONCE // (conv.groups * each * itemsize)))
     return next(count for count in range(most, 0, -1) if conv.batch % count == 0)
 
 
-def _by_taps(conv: Convolution, taps: int, places: int, itemsize: int) -> Estimate:
-    """The library packs a row for each place, and is slowest at that in three dimensions."""
-    rows, terms = conv.groups * conv.batch * places, taps * conv.inputs * conv.outputs
-    used = taps / conv.dilation  # It skips the holes of a dilated input.
+def _reaches_library(eqn: JaxprEqn, context: Context) -> bool:
+    """It takes only channels last, and XLA transposes to that only outside all loops and branches."""
+    is_nested = any(outer.primitive.name in {*LOOPS, "cond"} for outer in dataflow.enclosing(context))
+    conv = Convolution.of(eqn)
+    return dtype_of(eqn.outvars[0]) == np.float32 and (conv.axes == conv.library_axes or not is_nested)
+
+
+def _in_loops(eqn: JaxprEqn, context: Context) -> float:
+    """Before JAX 0.12, LLVM vectorises those of a small constant kernel."""
+    conv, kernel = Convolution.of(eqn), eqn.invars[1]
+    is_unrolled = _compat.JAX_VERSION < (0, 12) and size_of(kernel) <= 27 and context.is_constant(kernel)
+    return conv.terms / conv.dilation * (0.14 if is_unrolled else 0.3)
+
+
+def _in_library(conv: Convolution) -> float:
+    """It packs a row for each place, skips the holes of a dilated input, and is slow in three dimensions."""
+    taps, places, rank = math.prod(conv.taps), math.prod(conv.places), len(conv.taps)
+    fixed = _LIBRARY_CALL + 0.012 * conv.terms / conv.dilation
+    if conv.has_wide_kernel:
+        # XLA makes one more dimension of groups with several channels, and then multiplies all their pairs.
+        has_group_axis, each = conv.splits_batch and conv.batch * conv.outputs > 1, 0.1
+        if rank + has_group_axis > 2:
+            each = (2.5 + 0.7 * conv.outputs) * (conv.groups if has_group_axis else 1)
+        return fixed + conv.groups * conv.inputs * taps * (5 + each * conv.batch * places)
+    used = taps / conv.dilation
     packing = (20 + 0.1 * used * conv.inputs) if conv.outputs < 16 else 5
-    packing += used * (0.35, 0.7, 10)[min(len(conv.taps), 3) - 1]
+    return fixed + conv.groups * conv.batch * places * (packing + used * (0.35, 0.7, 10)[min(rank, 3) - 1])
+
+
+def _by_taps(conv: Convolution, itemsize: int) -> float:
     length, step = (conv.groups, 1) if conv.has_minor_groups else (conv.places[-1], conv.place_steps[-1])
-    storing = conv.outputs * (STREAM * itemsize + _TRANSPOSED * (not conv.keeps_layout))
-    return Estimate(
-        rows * (packing + 0.012 * terms / conv.dilation),
-        rows * (terms * _term(length, step, itemsize) + storing),
-    )
+    results = conv.groups * conv.batch * conv.outputs * math.prod(conv.places)
+    storing = results * (STREAM * itemsize + _TRANSPOSED * (not conv.keeps_layout))
+    return conv.terms * _term(length, step, itemsize) + storing
 
 
-def _by_places(conv: Convolution, taps: int, places: int, itemsize: int) -> Estimate:
-    """XLA makes one more dimension of groups with several channels, and then multiplies all their pairs."""
-    weights, is_vector = conv.groups * conv.inputs * taps, conv.batch * conv.outputs == 1
-    has_group_axis = conv.splits_batch and not is_vector
-    each = 0.1
-    if len(conv.taps) + has_group_axis > 2:
-        each = (2.5 + 0.7 * conv.outputs) * (conv.groups if has_group_axis else 1)
-    product = 0.08 * itemsize if is_vector else 3 + 0.3 * (conv.batch + conv.outputs)
-    return Estimate(weights * (5 + each * conv.batch * places), places * (1000 + weights * product))
+def _by_places(conv: Convolution, itemsize: int) -> float:
+    product = 0.08 * itemsize if conv.batch * conv.outputs == 1 else 3 + 0.3 * (conv.batch + conv.outputs)
+    return math.prod(conv.places) * (1000 + conv.groups * conv.inputs * math.prod(conv.taps) * product)
 
 
 def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
-    """XLA vectorises only a simple window, and only over channels."""
+    """XLA vectorises only a simple window over channels, and one that slides along an unpadded row."""
     array, result, params = eqn.invars[0], eqn.outvars[0], eqn.params
     axes, itemsize = slides(eqn, result), dtype_of(result).itemsize
     count, last = math.prod(axis.size for axis in axes), axes[-1]
     is_simple = count < 9 or sum(axis.size > 1 for axis in axes) == 1 or all(axis.is_tiling for axis in axes)
     if (is_simple and last.size == 1) or not 2 < count <= _MAX_SHIFTS:
+        return Estimate(1, 1)
+    if last.size == count and last.stride == 1 and not np.any(params["padding"]):
         return Estimate(1, 1)
     sides = zip(shape_of(array), params["base_dilation"], params["padding"], strict=True)
     padded = math.prod((size - 1) * dilation + 1 + low + high for size, dilation, (low, high) in sides)
@@ -85,7 +121,8 @@ def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
     after = _LAUNCHES + 2 * STREAM * copied + terms * _term(last.places, last.stride, itemsize)
     # The padded copy takes the place of an array that XLA would hold, unless that is an argument.
     is_transient = context.producer(array) or dataflow.carry_number(array, context) is not None
-    return Estimate(0.25 * min(last.stride, 2) * terms, after, 0 if is_transient else copied)
+    read = min(terms, size_of(array) * count)  # XLA skips the padding.
+    return Estimate(0.25 * min(last.stride, 2) * read, after, 0 if is_transient else copied)
 
 
 def winners(eqn: JaxprEqn) -> Estimate:
@@ -104,7 +141,7 @@ def winners(eqn: JaxprEqn) -> Estimate:
     searching = size_of(values) * count * _term(places, stride, itemsize)
     collecting = passed * _term(stride if stride > 1 else places, 1, itemsize)
     before = size_of(values) * (5 + count * (0.5 + sum(axis.size > 1 for axis in axes)))
-    return Estimate(before, 2 * _LAUNCHES + 1.5 * searching + collecting + 0.5 * size_of(array))
+    return Estimate(before, 4 * _LAUNCHES + 1.5 * searching + collecting + 0.5 * size_of(array))
 
 
 def _term(length: int, step: int, itemsize: int) -> float:

@@ -22,7 +22,7 @@ Table = Mapping[str, Callable[[JaxprEqn, Context, Judge], Replacement | None]]
 ANYWHERE: Table = {
     **dict.fromkeys(("random_bits", "random_fold_in", "random_split"), hashes.unroll_hash),
     **dict.fromkeys(("argmax", "argmin"), extremes.hold_scores),
-    "conv_general_dilated": convolutions.convolution_to_shifts,
+    "conv_general_dilated": convolutions.replace_convolution,
     "select_and_scatter_add": pooling.select_the_winners,
     **dict.fromkeys(pooling.REDUCTIONS, pooling.window_to_shifts),
 }

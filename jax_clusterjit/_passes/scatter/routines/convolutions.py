@@ -1,6 +1,6 @@
-"""A convolution with few channels in each group is a stencil.
+"""A convolution with few channels in each group is a stencil, and one with many belongs in XLA's library.
 
-XLA's library makes a matrix product of it, and then spends its time on packing a few columns.
+That makes a matrix product of either, and for the first spends its time on packing a few columns.
 """
 
 import functools
@@ -22,6 +22,26 @@ from jax_clusterjit._passes.scatter.routines import shifts
 from jax_clusterjit._passes.scatter.update import VECTORISED, dtype_of
 
 
+def replace_convolution(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    if not eqn.params["window_strides"]:  # It is a matrix product.
+        return None
+    return convolution_to_shifts(eqn, context, judge) or channels_last(eqn, context, judge)
+
+
+def channels_last(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
+    """A convolution is the transpose of that of transposes. Within a loop, XLA does not try that."""
+    if not judge.accepts_routine("channels_last", eqn, cost.windows.channels_last(eqn, context), context):
+        return None
+    old, new = eqn.params["dimension_numbers"], Convolution.of(eqn).library_axes
+
+    def compute(x: Array, w: Array) -> Array:
+        x, w = jnp.moveaxis(x, old.lhs_spec, new.lhs_spec), jnp.moveaxis(w, old.rhs_spec, new.rhs_spec)
+        y = eqn.primitive.bind(fence(x), fence(w), **{**eqn.params, "dimension_numbers": new})
+        return jnp.moveaxis(fence(y), new.out_spec, old.out_spec)
+
+    return Replacement(compute, eqn.invars)
+
+
 def convolution_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     """``y[p]`` is the sum of ``x[p + k] * w[k]``, in a loop over the fewer of ``k`` and ``p``."""
     dtypes = {dtype_of(atom) for atom in (*eqn.invars, *eqn.outvars)}
@@ -33,9 +53,7 @@ def convolution_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Repl
         return None
     conv = Convolution.of(eqn)
     itemsize = dtypes.pop().itemsize
-    if not judge.accepts_routine(
-        "convolution_to_shifts", eqn, cost.windows.convolution(conv, itemsize), context
-    ):
+    if not judge.accepts_routine("convolution_to_shifts", eqn, cost.windows.as_shifts(eqn, context), context):
         return None
     part = conv._replace(batch=cost.windows.batch_at_once(conv, itemsize))
     is_held = judge.should_hold(eqn.outvars[0], context) or not conv.keeps_layout
@@ -57,7 +75,7 @@ def _in_parts(compute: Callable[..., Array], part: Convolution, result: Any, x: 
     x_axis, y_axis = part.axes.lhs_spec[0], part.axes.out_spec[0]
 
     def write(number: Array, y: Array) -> Array:
-        examples = lax.dynamic_slice_in_dim(x, number * part.batch, part.batch, x_axis)
+        examples = fence(lax.dynamic_slice_in_dim(x, number * part.batch, part.batch, x_axis))
         return lax.dynamic_update_slice_in_dim(y, fence(compute(examples, w)), number * part.batch, y_axis)
 
     blank = _compat.vary_together(jnp.zeros(result.shape, result.dtype), x, w)[0]
