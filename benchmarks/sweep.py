@@ -17,6 +17,7 @@ PROGRAMS = TUNED | listed(unseen) | listed(routines)
 WITHOUT_GRADIENT = {
     "batched_trajectories",
     "collatz_paths",
+    "convolutional_training_loop",
     "game_of_life",
     "poisson_until_converged",
     "pooled_layer_gradient",

@@ -46,6 +46,22 @@ def pooled_layer_gradient(n):
     )
 
 
+def convolutional_training_loop(n):
+    def loss(weights, x):
+        return jnp.tanh(_convolve(jnp.tanh(_convolve(x, weights[0])), weights[1])).var()
+
+    def train(weights, batches):
+        def step(weights, x):
+            return jax.tree.map(lambda w, g: w - 0.1 * g, weights, jax.grad(loss)(weights, x)), None
+
+        return lax.scan(step, weights, batches)[0]
+
+    batches = jnp.stack([_images(n / 32, 4) for _ in range(4)])
+    return Program(
+        lambda *args: train(args[:2], args[2]), (normal(3, 3, 4, 32) / 6, normal(3, 3, 32, 32) / 17, batches)
+    )
+
+
 def brownian_paths(n):
     def simulate(start):
         def step(x, key):

@@ -31,10 +31,12 @@ def optimize(
     jaxpr: ClosedJaxpr, mode: ScatterMode, target: Target, log: scatter.Log | None = None
 ) -> ClosedJaxpr:
     """``jaxpr`` with its updates rewritten, or ``jaxpr`` itself if no rule applies."""
-    foreign = _foreign_names(jaxpr, target.platforms) if mode == "auto" else frozenset()
-    if mode == "off" or not (foreign or scatter.has_subject(jaxpr, target)):
+    others = _foreign_names(jaxpr, target.platforms) if mode == "auto" else frozenset()
+    if mode == "all" and contains(jaxpr, scatter.POOLING):
+        others = scatter.POOLING
+    if mode == "off" or not (others or scatter.has_subject(jaxpr, target)):
         return jaxpr
-    subjects = scatter.subjects(target) | foreign
+    subjects = scatter.subjects(target) | others
     recomputes = mode == "auto" and target.is_cpu  # No other platform was timed with it.
 
     def enter(eqn: JaxprEqn, body: Body, seeks: frozenset[str] = frozenset()) -> bool:

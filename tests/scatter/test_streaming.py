@@ -93,5 +93,12 @@ def test_a_fixed_graph_under_shard_map():
     )
 
 
+def test_a_sum_of_negative_zeros_is_zero():
+    rows, columns = np.arange(20_000) // 4, np.arange(20_000) * 7 % 5000
+    assert "pull_values" in rules(
+        lambda x: jax.ops.segment_sum(x[columns], rows, 5000), -np.zeros(5000, np.float32)
+    )
+
+
 def test_one_crowded_row_keeps_the_scatter():
     assert "pull_values" not in rules(lambda x: spread(x, first=100), ramp(2000, 16))

@@ -106,7 +106,7 @@ def test_an_infinite_weight_skips_the_holes_of_a_dilated_input(any_size):
 
 def test_a_sum_of_negative_zeros_is_zero():
     convolve = functools.partial(jnp.convolve, mode="valid")
-    assert "convolution_to_shifts" in rules(convolve, np.zeros(20_000, np.float32), -np.ones(3, np.float32))
+    assert "convolution_to_shifts" in rules(convolve, np.zeros(20_001, np.float32), -np.ones(3, np.float32))
 
 
 def test_a_large_batch_is_padded_a_few_examples_at_a_time():
@@ -141,6 +141,19 @@ def test_many_channels_are_moved_last_only_within_a_loop():
 def layer(x, w):
     y = lax.conv(x, w, (1, 1), "SAME")
     return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
+
+
+def test_no_scatter_is_left_of_a_pooling_gradient():
+    function, args = with_gradients(layer), (ramp(1, 2, 8, 8) % 7, ramp(2, 2, 3, 3) % 3)
+    assert rules(function, *args, scatter="all") == {"select_the_winners"}
+    assert "stablehlo.select_and_scatter" not in cj.jit(function, scatter="all").lower(*args).as_text()
+
+
+def test_the_gradient_of_a_global_average_is_left_alone():
+    mean = jax.grad(
+        lambda x: (lax.reduce_window(x, 0.0, lax.add, (1, 1, 8, 8), (1, 1, 8, 8), "VALID") ** 2).sum()
+    )
+    assert "window_to_shifts" not in rules(mean, ramp(16, 64, 8, 8) % 3)
 
 
 def test_under_shard_map_with_replicated_weights(any_size):

@@ -1,10 +1,11 @@
 """Strength reduction of scatters and ``dynamic_update_slice``."""
 
 from jax_clusterjit._passes.scatter.log import Log, Rewrite, Skipped
-from jax_clusterjit._passes.scatter.schedule import SUBJECTS, Pass, has_subject, passes, subjects
+from jax_clusterjit._passes.scatter.schedule import POOLING, SUBJECTS, Pass, has_subject, passes, subjects
 from jax_clusterjit._passes.scatter.update import SCATTERS, UPDATES
 
 __all__ = [
+    "POOLING",
     "SCATTERS",
     "SUBJECTS",
     "UPDATES",

@@ -25,6 +25,14 @@ def fence(array: Array) -> Array:
     return fence_p.bind(array)[0]
 
 
+def hidden(constant: Any, beside: Array) -> Array:
+    """``constant``, unknown to XLA, which would drop an addition to 0.0 and so keep a -0.0.
+
+    It folds a fence of constants alone, so this one also takes the array ``beside``.
+    """
+    return fence_p.bind(constant, beside)[0]
+
+
 def fenced(replacement: Replacement) -> Replacement:
     """``replacement``, with its result held in memory."""
     compute: Any = replacement.compute

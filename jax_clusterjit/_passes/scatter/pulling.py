@@ -1,7 +1,5 @@
 """A sum over a fixed graph, mesh or sparse matrix needs no scatter: each row fetches its own terms."""
 
-import functools
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,7 +8,7 @@ from jax.extend.core import JaxprEqn
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter import cost
-from jax_clusterjit._passes.scatter.fence import fence
+from jax_clusterjit._passes.scatter.fence import fence, hidden
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.rows import RowExpression
 from jax_clusterjit._passes.scatter.update import VECTORISED, Update, shape_of, size_of
@@ -41,7 +39,13 @@ def pull_values(update: Update, context: Context, judge: Judge) -> Replacement |
         return None
     tables = [context.constant(atom) if is_cut and is_table(atom) else None for atom, is_cut in values.inputs]
     unchecked = RowExpression([_unchecked(eqn, context) for eqn in values.eqns])
-    compute = functools.partial(_pull, update, unchecked, tables, terms, counts)
+    is_filled = not context.depends_on_inputs(update.operand)
+    live = int(np.argmax([context.depends_on_inputs(atom) for atom, _ in values.inputs]))
+
+    def compute(array: Array, *operands: Array) -> Array:
+        start = hidden(array, operands[live]) if is_filled else array
+        return _pull(update, unchecked, tables, terms, counts, start, *operands)
+
     return Replacement(compute, [update.operand, *(atom for atom, _ in values.inputs)])
 
 

@@ -32,14 +32,16 @@ from jax_clusterjit._passes.scatter import (
 )
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.log import Log
-from jax_clusterjit._passes.scatter.routines import short_axes
+from jax_clusterjit._passes.scatter.routines import pooling, short_axes
 from jax_clusterjit._passes.scatter.stencils.rule import is_subject, plan_stencils
 from jax_clusterjit._passes.scatter.stencils.terms import LAYERED
-from jax_clusterjit._passes.scatter.update import UPDATES, Update
+from jax_clusterjit._passes.scatter.update import UPDATES, Update, has_static_shape, size_of
 from jax_clusterjit._passes.target import Target
 
 # The primitives without which no rule applies.
 SUBJECTS = UPDATES | LOOPS | LAYERED | routines.SUBJECTS | {"reduce_sum"}
+# The gradient of max pooling, which is a scatter of its own kind.
+POOLING = frozenset({"select_and_scatter_add"})
 
 
 def subjects(target: Target) -> frozenset[str]:
@@ -162,6 +164,14 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
 
 
 def _expand(mode: ScatterMode, judge: Judge, eqn: JaxprEqn, context: Context) -> Replacement | None:
+    if (
+        mode == "all"
+        and eqn.primitive.name in POOLING
+        and all(map(has_static_shape, eqn.invars))
+        and size_of(eqn.invars[0])
+    ):
+        judge.record("select_the_winners", eqn)
+        return pooling.without_scatter(eqn)
     if not (update := Update.of(eqn)):
         return None
     if not update.is_scatter:

@@ -75,7 +75,8 @@ def _in_loops(eqn: JaxprEqn, context: Context) -> float:
     """Before JAX 0.12, LLVM vectorises those of a small constant kernel."""
     conv, kernel = Convolution.of(eqn), eqn.invars[1]
     is_unrolled = _compat.JAX_VERSION < (0, 12) and size_of(kernel) <= 27 and context.is_constant(kernel)
-    return conv.terms / conv.dilation * (0.14 if is_unrolled else 0.3)
+    terms = conv.terms / conv.dilation * (conv.groups if conv.splits_batch else 1)  # All pairs of groups.
+    return terms * (0.14 if is_unrolled else 0.3)
 
 
 def _in_library(conv: Convolution) -> float:

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter import cost
 from jax_clusterjit._passes.scatter.fence import fence, unchanged
@@ -20,6 +19,9 @@ from jax_clusterjit._passes.scatter.geometry import Convolution
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.routines import shifts
 from jax_clusterjit._passes.scatter.update import VECTORISED, dtype_of
+
+# A row that XLA splits unevenly between threads has a test of its bounds, and is not vectorised.
+_LONG_ROW, _EVEN_SHARE = 2048, 64
 
 
 def replace_convolution(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -44,23 +46,19 @@ def channels_last(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement 
 
 def convolution_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     """``y[p]`` is the sum of ``x[p + k] * w[k]``, in a loop over the fewer of ``k`` and ``p``."""
-    dtypes = {dtype_of(atom) for atom in (*eqn.invars, *eqn.outvars)}
-    if (
-        len(dtypes) > 1
-        or not dtypes <= VECTORISED - {np.dtype(bool)}
-        or not isinstance(eqn.params["precision"], tuple | None)
-    ):
+    conv, dtype = Convolution.of(eqn), dtype_of(eqn.outvars[0])
+    if dtype not in VECTORISED or dtype == np.bool_ or any(dtype_of(atom) != dtype for atom in eqn.invars):
         return None
-    conv = Convolution.of(eqn)
-    itemsize = dtypes.pop().itemsize
+    if not isinstance(eqn.params["precision"], tuple | None):  # It names an algorithm.
+        return None
     if not judge.accepts_routine("convolution_to_shifts", eqn, cost.windows.as_shifts(eqn, context), context):
         return None
-    part = conv._replace(batch=cost.windows.batch_at_once(conv, itemsize))
+    part = conv._replace(batch=cost.windows.batch_at_once(conv, dtype.itemsize))
     is_held = judge.should_hold(eqn.outvars[0], context) or not conv.keeps_layout
     compute = functools.partial(_in_groups, part, is_held)
     if part.batch < conv.batch:
         compute = functools.partial(_in_parts, compute, part, eqn.outvars[0].aval)
-    if conv.dilation > 1 and dtype_of(eqn.outvars[0]).kind == "f":
+    if conv.dilation > 1 and dtype.kind == "f":
         compute = functools.partial(_if_finite, compute, unchanged(eqn).compute)
     return Replacement(compute, eqn.invars)
 
@@ -78,7 +76,7 @@ def _in_parts(compute: Callable[..., Array], part: Convolution, result: Any, x: 
         examples = fence(lax.dynamic_slice_in_dim(x, number * part.batch, part.batch, x_axis))
         return lax.dynamic_update_slice_in_dim(y, fence(compute(examples, w)), number * part.batch, y_axis)
 
-    blank = _compat.vary_together(jnp.zeros(result.shape, result.dtype), x, w)[0]
+    blank = shifts.filled(result.shape, result.dtype.type(0), [x, w])
     return lax.fori_loop(0, x.shape[x_axis] // part.batch, write, blank)
 
 
@@ -97,6 +95,15 @@ def _in_groups(conv: Convolution, is_held: bool, x: Array, w: Array) -> Array:
 
 def _by_taps(conv: Convolution, x: Array, w: Array, finish: Callable[[Array], Array]) -> Array:
     """A pass over the result for each weight. The groups lie along the first axis, or else the last."""
+    *others, length = conv.places
+    if length > _LONG_ROW and (spare := -length % _EVEN_SHARE):
+        *padding, (low, high, holes) = conv.padding
+        padding.append((low, high + spare * conv.place_steps[-1], holes))
+        return finish(
+            _by_taps(conv._replace(places=[*others, length + spare], padding=padding), x, w, fence)[
+                ..., :length
+            ]
+        )
     if conv.has_minor_groups:
         x, w = (jnp.moveaxis(array, 0, -1)[None] for array in (x, w))
     else:
@@ -107,11 +114,11 @@ def _by_taps(conv: Convolution, x: Array, w: Array, finish: Callable[[Array], Ar
     offsets = shifts.offsets([1, 1, conv.inputs, *conv.taps, 1], [1, 1, 1, *conv.tap_steps, 1])
     sizes, steps = [first, conv.batch, 1, *conv.places, last], [1, 1, 1, *conv.place_steps, 1]
 
-    def add(total: Array, offset: Array, weight: Array) -> tuple[Array]:
-        return (total + shifts.shifted(x, offset, sizes, steps) * weight,)
+    def add(total: Array, offset: Array, weight: Array) -> Array:
+        return total + shifts.shifted(x, offset, sizes, steps) * weight
 
-    shape = [first, conv.batch, conv.outputs, *conv.places, last]
-    y = finish(*shifts.fold(add, shape, [x.dtype.type(0)], (offsets, weights), like=[x, w]))
+    zeros = shifts.filled([first, conv.batch, conv.outputs, *conv.places, last], x.dtype.type(0), [x, w])
+    y = finish(shifts.fold(add, zeros, offsets, weights))
     return jnp.moveaxis(y[0], -1, 0) if conv.has_minor_groups else y[..., 0]
 
 

@@ -43,26 +43,29 @@ def window_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Replaceme
     def compute(array: Array) -> Array:
         array = shifts.padded(array, neutral, padding)
 
-        def step(total: Array, offset: Array) -> tuple[Array]:
-            return (combine(total, shifts.shifted(array, offset, shape, params["window_strides"])),)
+        def step(total: Array, offset: Array) -> Array:
+            return combine(total, shifts.shifted(array, offset, shape, params["window_strides"]))
 
-        [total] = shifts.fold(step, shape, [array.dtype.type(neutral)], [offsets], like=[array])
+        total = shifts.fold(step, shifts.filled(shape, array.dtype.type(neutral), [array]), offsets)
         return fence(total) if is_held else total
 
     return Replacement(compute, eqn.invars)
 
 
 def select_the_winners(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
-    """Instead of each window scattering to its winner, each element asks the windows that it lies in."""
     if any(dtype_of(atom).name not in _FLOATS for atom in eqn.invars):
         return None
     if not judge.accepts_routine("select_the_winners", eqn, cost.windows.winners(eqn), context):
         return None
+    return without_scatter(eqn)
+
+
+def without_scatter(eqn: JaxprEqn) -> Replacement:
+    """Instead of each window scattering to its winner, each element asks the windows that it lies in."""
+    sizes, strides = eqn.params["window_dimensions"], eqn.params["window_strides"]
 
     def compute(values: Array, array: Array) -> Array:
-        won = _collect(
-            values, _winners(eqn, array), eqn.params["window_dimensions"], eqn.params["window_strides"]
-        )
+        won = _collect(values, _winners(eqn, array), sizes, strides)
         extents = zip(eqn.params["padding"], array.shape, won.shape, strict=True)
         return shifts.padded(won, 0, [(-low, low + size - extent, 0) for (low, _), size, extent in extents])
 
@@ -75,16 +78,19 @@ def _winners(eqn: JaxprEqn, array: Array) -> Array:
     loser = -np.inf if keeps is lax.ge_p else np.inf
     array = shifts.padded(array, loser, [(low, high, 0) for low, high in eqn.params["padding"]])
 
-    def step(best: Array, winner: Array, offset: Array, number: Array) -> tuple[Array, Array]:
-        rival = shifts.shifted(array, offset, shape, eqn.params["window_strides"])
+    def step(lead: tuple[Array, Array], offset: Array, number: Array) -> tuple[Array, Array]:
+        (best, winner), rival = lead, shifts.shifted(array, offset, shape, eqn.params["window_strides"])
         is_kept = keeps.bind(best, rival)
         return jnp.where(is_kept, best, rival), jnp.where(is_kept, winner, number)
 
     offsets = shifts.offsets(eqn.params["window_dimensions"], [1] * array.ndim)
-    start = array.dtype.type(np.nan), np.int32(0)  # Anything replaces a NaN.
-    return shifts.fold(step, shape, start, (offsets, np.arange(len(offsets), dtype=np.int32)), like=[array])[
-        1
-    ]
+    # Anything replaces a NaN.
+    start = (
+        shifts.filled(shape, array.dtype.type(np.nan), [array]),
+        shifts.filled(shape, np.int32(0), [array]),
+    )
+    _, winners = shifts.fold(step, start, offsets, np.arange(len(offsets), dtype=np.int32))
+    return winners
 
 
 def _collect(values: Array, winners: Array, sizes: Sequence[int], strides: Sequence[int]) -> Array:
@@ -99,15 +105,15 @@ def _collect(values: Array, winners: Array, sizes: Sequence[int], strides: Seque
     back = shifts.offsets(reach, ones)
     tables = [numbers[tuple(map(slice, start, start + strides))] for start in back * strides]
 
-    def step(total: Array, offset: Array, table: Array) -> tuple[Array]:
+    def step(total: Array, offset: Array, table: Array) -> Array:
         value, winner = (
             shifts.shifted(array, offset, blocks, ones).reshape(_interleave(blocks, ones))
             for array in (values, winners)
         )
-        return (total + jnp.where(winner == table.reshape(_interleave(ones, strides)), value, 0),)
+        return total + jnp.where(winner == table.reshape(_interleave(ones, strides)), value, 0)
 
-    rows, zero = (back[-1] - back, np.stack(tables)), values.dtype.type(0)
-    [total] = shifts.fold(step, _interleave(blocks, strides), [zero], rows, like=[values, winners])
+    zeros = shifts.filled(_interleave(blocks, strides), values.dtype.type(0), [values, winners])
+    total = shifts.fold(step, zeros, back[-1] - back, np.stack(tables))
     return fence(total).reshape(np.multiply(blocks, strides).tolist())
 
 

@@ -1,13 +1,15 @@
 """A sliding window as a few shifted slices of the whole array, which XLA fuses and LLVM vectorises."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jax import Array, lax
 
 from jax_clusterjit import _compat
-from jax_clusterjit._passes.scatter.fence import fence, fence_p
+from jax_clusterjit._passes.scatter.fence import fence, hidden
+
+Total = TypeVar("Total")
 
 _SHIFTS_IN_A_PASS = 16  # LLVM runs out of registers for more.
 
@@ -33,20 +35,12 @@ def shifted(array: Array, offset: Array, sizes: Sequence[int], steps: Sequence[i
     return lax.slice(box, [0] * array.ndim, extents, steps)
 
 
-def fold(
-    step: Callable[..., Any],
-    shape: Sequence[int],
-    start: Sequence[Any],
-    rows: Sequence[Any],
-    like: Sequence[Array],
-) -> tuple[Array, ...]:
-    """``step(*totals, *row)`` for each row in turn, from arrays that are filled with ``start``.
+def filled(shape: Sequence[int], value: Any, like: Sequence[Array]) -> Array:
+    """A start for a loop. Under ``shard_map`` it varies as the arrays ``like`` do."""
+    return _compat.vary_together(lax.broadcast(hidden(value, like[0]), shape), *like)[0]
 
-    Under ``shard_map`` the totals vary as the arrays ``like`` do.
-    """
-    # XLA would drop an addition to 0.0, which turns -0.0 into 0.0. It folds a fence of constants alone.
-    *scalars, _ = fence_p.bind(*start, like[0])
-    totals = _compat.vary_together(*(lax.broadcast(scalar, shape) for scalar in scalars), *like)[: len(start)]
-    return lax.scan(lambda old, row: (step(*old, *row), None), tuple(totals), rows, unroll=_SHIFTS_IN_A_PASS)[
-        0
-    ]
+
+def fold(step: Callable[..., Total], start: Total, *columns: Any) -> Total:
+    """``step(total, *row)`` for each row of ``columns`` in turn."""
+    total, _ = lax.scan(lambda old, row: (step(old, *row), None), start, columns, unroll=_SHIFTS_IN_A_PASS)
+    return total
