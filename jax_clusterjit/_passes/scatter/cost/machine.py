@@ -22,7 +22,7 @@ BRANCH = 0.1  # For each element of a loop that has one.
 PARALLEL_BYTES = 1 << 18  # A fused loop over less runs on one thread.
 WAKE_THREADS = 25_000.0 if _compat.JAX_VERSION < (0, 12) else 15_000.0
 
-_CACHE_LINE = 64
+_CACHE_LINE, _CACHE_WAYS, _PAGE = 64, 16, 4096
 _TINY_PROGRAM_OPERATIONS = 4000
 _WHILE_TRIPS = 32  # A guess.
 
@@ -66,11 +66,18 @@ def in_place(update: Update) -> float:
     if update.count > 1:
         windows = update.count * (0.3 + 0.7 * (len(update.indexed_axes) + len(update.lanes)))
         is_strided = run == update.dtype.itemsize and size > update.count
-        elements = SCATTERED * size if is_strided else STREAM * payload
+        elements = SCATTERED * size * (1 + 3 * _thrashes(update)) if is_strided else STREAM * payload
         return windows * (0.5 if is_cached else 1.0) + STREAM * payload + elements
     runs = payload / max(run, 1)
     touched = min(runs * max(run, _CACHE_LINE), total) * (0.6 if is_cached else 1.1)
     return STREAM * touched + 0.3 * runs + (0 if update.is_set else 0.3 * STREAM * payload)
+
+
+def _thrashes(update: Update) -> bool:
+    """Whether the elements of a window are whole pages apart, and so evict one another from the cache."""
+    axis = max((axis for axis, extent in enumerate(update.window) if extent > 1), default=0)
+    stride = byte_count(update, math.prod(update.shape[axis + 1 :]))
+    return update.window[axis] > _CACHE_WAYS and stride % _PAGE == 0
 
 
 def holding(atoms: Sequence[Any], launch: float) -> float:

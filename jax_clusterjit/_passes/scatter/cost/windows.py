@@ -122,7 +122,8 @@ def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
     after = _LAUNCHES + 2 * STREAM * copied + terms * _term(last.places, last.stride, itemsize)
     # The padded copy takes the place of an array that XLA would hold, unless that is an argument.
     is_transient = context.producer(array) or dataflow.carry_number(array, context) is not None
-    read = min(terms, size_of(array) * count)  # XLA skips the padding.
+    # XLA skips the padding, that of the gradient of a pooled sum too.
+    read = min(terms, size_of(dataflow.strip(array, frozenset({"pad"}), context)) * count)
     return Estimate(0.25 * min(last.stride, 2) * read, after, 0 if is_transient else copied)
 
 
