@@ -1,4 +1,4 @@
-"""Strength reduction of scatters and ``dynamic_update_slice``."""
+"""Strength reduction of scatters, ``dynamic_update_slice`` and the slow routines around them."""
 
 from jax_clusterjit._passes.scatter.log import Log, Rewrite, Skipped
 from jax_clusterjit._passes.scatter.schedule import POOLING, SUBJECTS, Pass, has_subject, passes, subjects
