@@ -23,7 +23,7 @@ def word_type(key: np.dtype, length: int) -> np.dtype:
 
 
 def in_parts(eqn: JaxprEqn, context: Context) -> Iterator[tuple[int, int, Estimate]]:
-    """Each way to share out the rows: across which axis, and in how many parts, the fewest first."""
+    """Each way to share out the rows: across which axis, and in how many parts, the best first."""
     shape, size = shape_of(eqn.invars[0]), size_of(eqn.invars[0])
     rows = [1 if axis == eqn.params["dimension"] else extent for axis, extent in enumerate(shape)]
     across, scratch = rows.index(max(rows)), size * _scratch(eqn, context)
@@ -33,12 +33,17 @@ def in_parts(eqn: JaxprEqn, context: Context) -> Iterator[tuple[int, int, Estima
     after += _WORTH_COMPILING / max(trips(context), 1)
     # XLA sorts these where they are, and the rewrite does not.
     held = sum(bytes_in(atom) for atom in eqn.invars if _may_be_overwritten(atom, context))
-    merging = sum(map(bytes_in, eqn.invars)) / math.prod(rows) / 2  # XLA's sort allocates this by itself.
-    yield across, 1, Estimate(before, after, scratch + held - merging - _unused_keys(eqn, context))
-    copies = 2 * sum(map(bytes_in, eqn.invars))
+    extra, operands = scratch + held - _unused_keys(eqn, context), sum(map(bytes_in, eqn.invars))
+    yield across, 1, Estimate(before, after, extra)
     for parts in range(2, min(rows[across], _MAX_PARTS) + 1):
         if rows[across] % parts == 0:
-            yield across, parts, Estimate(before, after + 2000 * parts, (scratch + copies) / parts + 1024)
+            yield (
+                across,
+                parts,
+                Estimate(before, after + 2000 * parts, (scratch + 2 * operands) / parts + 1024),
+            )
+    # Long rows may take half as much again, which XLA's own sort of a vector allocates by itself.
+    yield across, 1, Estimate(before, after, extra - operands / 2)
 
 
 def _by_comparator(eqn: JaxprEqn) -> float:
