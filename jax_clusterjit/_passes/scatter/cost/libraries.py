@@ -18,7 +18,8 @@ FUSED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in mem
 
 _VECTOR = 8  # The library is slow along an axis that does not fill one.
 _POLYNOMIALS = frozenset({"erf_inv", "exp", "log", "log1p", "logistic", "tanh"})  # XLA vectorises these.
-_LIBRARY_REDUCTIONS, _HORIZON = {"dot_general", "reduce_max", "reduce_min", "reduce_sum", *CALLS}, 96
+_LIBRARY_REDUCTIONS = frozenset({"dot_general", "reduce_max", "reduce_min", "reduce_sum", *CALLS})
+_HORIZON = 96  # The arrays that a search visits.
 _TERM = 0.2  # For each term of a fused loop.
 
 
@@ -30,11 +31,9 @@ def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
     # The library then holds neither the terms nor their sums in memory, where XLA's loops would.
     if _is_streamed(eqn.invars[0], context) and _is_reduced_again(eqn.outvars[0], context):
         return Estimate(1, 1)
-    terms_from = {other.primitive.name for other in dataflow.expression(eqn.invars[0], None, context).eqns}
-    if _compat.JAX_VERSION[:2] == (0, 11) and terms_from & {
-        "sin",
-        "cos",
-    }:  # Only the library has their vectors.
+    # On JAX 0.11, only the library vectorises a sine.
+    fused = {other.primitive.name for other in dataflow.expression(eqn.invars[0], None, context).eqns}
+    if _compat.JAX_VERSION[:2] == (0, 11) and fused & {"sin", "cos"}:
         return Estimate(1, 1)
     inner = math.prod(shape[max(axes) + 1 :])
     if _compat.JAX_VERSION < (0, 11) and inner >= 4000:  # It splits long columns badly between threads.
@@ -96,15 +95,12 @@ def _is_streamed(terms: Atom, context: Context) -> bool:
 
 def _is_reduced_again(sums: Atom, context: Context) -> bool:
     """Whether ``sums`` go through elementwise work into a reduction or a product, or might in a call."""
-    reached = [sums]
+    reached, passing = [sums], dataflow.ELEMENTWISE | dataflow.RESHAPES
     for atom in itertools.islice(reached, _HORIZON):
         for eqn in context.consumers(atom):
             if eqn.primitive.name in _LIBRARY_REDUCTIONS and dtype_of(atom).kind == "f":
                 return True
-            if (
-                eqn.primitive.name in dataflow.ELEMENTWISE | dataflow.RESHAPES
-                and eqn.outvars[0] not in reached
-            ):
+            if eqn.primitive.name in passing and eqn.outvars[0] not in reached:
                 reached.append(eqn.outvars[0])
     return len(reached) > _HORIZON
 

@@ -24,11 +24,8 @@ _MAX_SHIFTS = 1 << 16  # Their offsets are a constant table.
 def as_shifts(eqn: JaxprEqn, context: Context) -> Estimate:
     """A convolution as it is, or else with its channels last, against a pass for each shift."""
     conv, itemsize = Convolution.of(eqn), dtype_of(eqn.outvars[0]).itemsize
-    taps, places, parts = (
-        math.prod(conv.taps),
-        math.prod(conv.places),
-        conv.batch / batch_at_once(conv, itemsize),
-    )
+    taps, places = math.prod(conv.taps), math.prod(conv.places)
+    parts = conv.batch / batch_at_once(conv, itemsize)
     if min(taps, places) == 1 or min(conv.inputs * taps, places) > _MAX_SHIFTS:
         return Estimate(1, 1)  # The first is a matrix product.
     spans = zip(conv.places, conv.place_steps, conv.taps, conv.tap_steps, strict=True)
@@ -36,11 +33,9 @@ def as_shifts(eqn: JaxprEqn, context: Context) -> Estimate:
     after = _LAUNCHES * parts + padded * (STREAM * itemsize + _TRANSPOSED * (conv.groups * conv.inputs > 1))
     after += _TRANSPOSED * size_of(eqn.outvars[0]) * (parts > 1)
     after += (_by_places if conv.has_wide_kernel else _by_taps)(conv, itemsize)
-    before = (
-        _in_library(conv)
-        if _reaches_library(eqn, context)
-        else min(_in_loops(eqn, context), channels_last(eqn, context).after)
-    )
+    before = _in_library(conv)
+    if not _reaches_library(eqn, context):
+        before = min(_in_loops(eqn, context), channels_last(eqn, context).after)
     # The library also copies its input, but does not pad it.
     return Estimate(before, after, (padded - size_of(eqn.invars[0])) * itemsize / parts - _BYTES_AT_ONCE)
 
@@ -130,11 +125,8 @@ def reduction(eqn: JaxprEqn, context: Context) -> Estimate:
 def winners(eqn: JaxprEqn) -> Estimate:
     """XLA reduces each window with an index for each axis, and then scatters."""
     (values, array), axes = eqn.invars, slides(eqn, eqn.invars[0])
-    count, itemsize, (_, stride, places) = (
-        math.prod(axis.size for axis in axes),
-        dtype_of(array).itemsize,
-        axes[-1],
-    )
+    count, itemsize = math.prod(axis.size for axis in axes), dtype_of(array).itemsize
+    _, stride, places = axes[-1]
     if count > _MAX_SHIFTS:
         return Estimate(1, 1)
     # Each element of the array is passed over once for each window that could reach it.

@@ -49,9 +49,8 @@ def unroll_hash(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
         counter = lax.broadcasted_iota(np.uint32, grid, count_axis) if data is None else spread(data)
         words = _compat.vary_together(*key, jnp.zeros(grid, np.uint32), counter.astype(np.uint32))
         high, low = rounds_p.bind(*words)
-        hashed = fence(_join(high, low, None if is_key else dtype_of(result))).transpose(
-            lane_axis, count_axis, 0
-        )
+        joined = _join(high, low, None if is_key else dtype_of(result))
+        hashed = fence(joined).transpose(lane_axis, count_axis, 0)
         if is_key:
             return jax.random.wrap_key_data(hashed.reshape(*shape, 2), impl="threefry2x32")
         return [hashed.reshape(shape)] if eqn.primitive.multiple_results else hashed.reshape(shape)
