@@ -13,7 +13,7 @@ from tests.scatter.support import rules
 KEY = random.PRNGKey(7)
 KEYS = np.asarray(random.split(KEY, 128))
 DRAWS = {
-    "uniform": (lambda key: random.uniform(key, (30, 70)), KEY),
+    "uniform": (lambda key: random.uniform(key, (31, 71)), KEY),
     "bytes": (lambda key: random.bits(key, (2000,), jnp.uint8), KEY),
     "a few for each lane": (jax.vmap(lambda key: random.randint(key, (3,), 0, 9)), KEYS),
     "one for each lane": (jax.vmap(jax.vmap(random.bits)), KEYS.reshape(8, 16, 2)),

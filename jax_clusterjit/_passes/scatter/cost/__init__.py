@@ -16,7 +16,7 @@ from jax_clusterjit._passes.scatter.cost import (
     updates,
     windows,
 )
-from jax_clusterjit._passes.scatter.cost.machine import Estimate, is_tiny, trips
+from jax_clusterjit._passes.scatter.cost.machine import Estimate, even_length, is_tiny, trips
 
 MARGIN = 1.2  # The speed-up that an estimate must promise.
 MEMORY_SLACK = 0.1  # The share of the memory in use that a rewrite may add.
@@ -28,6 +28,7 @@ __all__ = [
     "MEMORY_SLACK",
     "Estimate",
     "chains",
+    "even_length",
     "gpu",
     "gpu_loops",
     "is_tiny",

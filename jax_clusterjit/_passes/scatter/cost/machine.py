@@ -24,6 +24,7 @@ WAKE_THREADS = 25_000.0 if _compat.JAX_VERSION < (0, 12) else 15_000.0
 
 _CACHE_LINE, _CACHE_WAYS, _PAGE = 64, 16, 4096
 _TINY_PROGRAM_OPERATIONS = 4000
+_LONG_ROW, _EVEN_SHARE = 2048, 64
 _WHILE_TRIPS = 32  # A guess.
 
 
@@ -46,6 +47,11 @@ def is_tiny(program: ClosedJaxpr) -> bool:
         if count > 200 or operations > _TINY_PROGRAM_OPERATIONS:
             return False
     return True
+
+
+def even_length(length: int) -> int:
+    """``length``, rounded up if long. A row that threads share unevenly is not vectorised."""
+    return length + -length % _EVEN_SHARE * (length > _LONG_ROW)
 
 
 def trips(context: Context) -> int:

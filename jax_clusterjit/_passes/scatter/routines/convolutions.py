@@ -20,9 +20,6 @@ from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.routines import shifts
 from jax_clusterjit._passes.scatter.update import VECTORISED, dtype_of
 
-# A row that XLA splits unevenly between threads has a test of its bounds, and is not vectorised.
-_LONG_ROW, _EVEN_SHARE = 2048, 64
-
 
 def replace_convolution(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     if not eqn.params["window_strides"]:  # It is a matrix product.
@@ -96,7 +93,7 @@ def _in_groups(conv: Convolution, is_held: bool, x: Array, w: Array) -> Array:
 def _by_taps(conv: Convolution, x: Array, w: Array, finish: Callable[[Array], Array]) -> Array:
     """A pass over the result for each weight. The groups lie along the first axis, or else the last."""
     *others, length = conv.places
-    if length > _LONG_ROW and (spare := -length % _EVEN_SHARE):
+    if spare := cost.even_length(length) - length:
         *padding, (low, high, holes) = conv.padding
         padding.append((low, high + spare * conv.place_steps[-1], holes))
         return finish(

@@ -24,7 +24,7 @@ rounds_p.multiple_results = True
 rounds_p.def_abstract_eval(lambda word, *_: (word, word))
 _compat.lower_as_unrolled_threefry(rounds_p)
 
-_MAX_COUNT = 1 << 32  # Past this, a counter has a second word.
+_MAX_COUNT = 1 << 31  # From twice this, a counter has a second word.
 _SHORT_ROW = 16
 
 
@@ -38,7 +38,7 @@ def unroll_hash(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
     shape, lanes = shape_of(result), size_of(result) // count
     lane_axis, count_axis = (2, 1) if count < min(lanes, _SHORT_ROW) else (1, 2)
     is_key = eqn.primitive.name != "random_bits"
-    grid = [2 if is_key else 1, *((lanes, count) if lane_axis == 1 else (count, lanes))]
+    grid = [2 if is_key else 1, *((lanes, cost.even_length(count)) if lane_axis == 1 else (count, lanes))]
 
     def spread(array: Array) -> Array:
         each = jnp.broadcast_to(array, shape[: array.ndim if "shape" in eqn.params else None])
@@ -50,7 +50,7 @@ def unroll_hash(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | 
         words = _compat.vary_together(*key, jnp.zeros(grid, np.uint32), counter.astype(np.uint32))
         high, low = rounds_p.bind(*words)
         joined = _join(high, low, None if is_key else dtype_of(result))
-        hashed = fence(joined).transpose(lane_axis, count_axis, 0)
+        hashed = fence(joined).transpose(lane_axis, count_axis, 0)[:, :count]
         if is_key:
             return jax.random.wrap_key_data(hashed.reshape(*shape, 2), impl="threefry2x32")
         return [hashed.reshape(shape)] if eqn.primitive.multiple_results else hashed.reshape(shape)
