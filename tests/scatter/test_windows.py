@@ -104,6 +104,21 @@ def test_an_infinite_weight_skips_the_holes_of_a_dilated_input(any_size):
     assert "convolution_to_shifts" in rules(upsample, ramp(2, 64, 64, 1) + 1, weights)
 
 
+@pytest.mark.parametrize(("channels", "rule"), [(4, "convolution_to_shifts"), (32, "channels_last")])
+def test_an_infinite_weight_skips_the_padding_within_a_loop(channels, rule):
+    x, w = ramp(2, 1, channels, 32, 32) % 5 + 1, ramp(channels, channels, 3, 3) % 3
+    w[0, 0, 0, 0] = np.inf
+    assert rules(lambda x, w: lax.map(lambda x: lax.conv(x, w, (1, 1), "SAME"), x), x, w) == {rule}
+
+
+@pytest.mark.parametrize(("edge", "taps", "dilation"), [(16, 3, 18), (2, 3, 1), (1, 5, 1)])
+def test_a_kernel_that_lies_mostly_in_the_padding_is_left_alone(edge, taps, dilation):
+    def convolve(x, w):
+        return lax.map(lambda x: lax.conv_general_dilated(x, w, (1, 1), "SAME", None, (dilation,) * 2), x)
+
+    assert not rules(convolve, ramp(2, 1, 32, edge, edge) % 5, ramp(32, 32, taps, taps) % 3)
+
+
 def test_a_sum_of_negative_zeros_is_zero():
     convolve = functools.partial(jnp.convolve, mode="valid")
     assert "convolution_to_shifts" in rules(convolve, np.zeros(20_001, np.float32), -np.ones(3, np.float32))
@@ -147,6 +162,16 @@ def test_no_scatter_is_left_of_a_pooling_gradient():
     function, args = with_gradients(layer), (ramp(1, 2, 8, 8) % 7, ramp(2, 2, 3, 3) % 3)
     assert rules(function, *args, scatter="all") == {"select_the_winners"}
     assert "stablehlo.select_and_scatter" not in cj.jit(function, scatter="all").lower(*args).as_text()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16])
+def test_a_pooling_gradient_in_a_narrow_float(dtype):
+    def gradient(x):
+        lowest = np.array(-np.inf if dtype != jnp.float8_e4m3fn else jnp.finfo(dtype).min, dtype)
+        pooled, backward = jax.vjp(lambda x: lax.reduce_window(x, lowest, lax.max, (3,), (2,), "SAME"), x)
+        return backward(jnp.ones_like(pooled))
+
+    assert rules(gradient, (ramp(9) * 5 % 7).astype(dtype), scatter="all") == {"select_the_winners"}
 
 
 def test_the_gradient_of_a_global_average_is_left_alone():

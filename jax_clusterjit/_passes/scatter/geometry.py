@@ -6,11 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.lax import ConvDimensionNumbers
 
 from jax_clusterjit._compat import Atom
-from jax_clusterjit._passes.scatter.update import shape_of
+from jax_clusterjit._ir import Context
+from jax_clusterjit._ir.bodies import LOOPS
+from jax_clusterjit._passes.scatter import dataflow
+from jax_clusterjit._passes.scatter.update import dtype_of, shape_of
 
 _VECTOR = 8
 
@@ -60,6 +64,18 @@ class Convolution(NamedTuple):
         return math.prod([self.groups, self.batch, self.inputs, self.outputs, *self.taps, *self.places])
 
     @property
+    def share_inside(self) -> float:
+        """The share of those products that are not with the padding around the input."""
+        share, steps = 1.0, zip(self.tap_steps, self.place_steps, strict=True)
+        for extent, taps, places, (tap_step, step), (low, _, holes) in zip(
+            self.extents, self.taps, self.places, steps, self.padding, strict=True
+        ):
+            edges = np.array([[low], [low + (extent - 1) * (holes + 1) + 1]]) - np.arange(taps) * tap_step
+            first, last = np.clip(-(-edges // step), 0, places)
+            share *= float((last - first).mean()) / places
+        return share
+
+    @property
     def library_axes(self) -> ConvDimensionNumbers:
         """Channels last, which for images is NHWC and HWIO."""
         rank = len(self.taps)
@@ -89,6 +105,13 @@ class Convolution(NamedTuple):
         axes = [self.axes.out_spec[axis] for axis in order if sizes[axis] > 1]
         other = self.outputs if self.has_minor_groups else min(self.groups, self.batch)
         return axes == sorted(axes) and other == 1
+
+
+def reaches_library(eqn: JaxprEqn, context: Context) -> bool:
+    """It takes only channels last, and XLA transposes to that only outside all loops and branches."""
+    is_nested = any(outer.primitive.name in {*LOOPS, "cond"} for outer in dataflow.enclosing(context))
+    conv = Convolution.of(eqn)
+    return dtype_of(eqn.outvars[0]) == np.float32 and (conv.axes == conv.library_axes or not is_nested)
 
 
 class Slide(NamedTuple):

@@ -7,10 +7,9 @@ from jax.extend.core import JaxprEqn
 
 from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context
-from jax_clusterjit._ir.bodies import LOOPS
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import STREAM, Estimate
-from jax_clusterjit._passes.scatter.geometry import Convolution, slides
+from jax_clusterjit._passes.scatter.geometry import Convolution, reaches_library, slides
 from jax_clusterjit._passes.scatter.update import dtype_of, shape_of, size_of
 
 _TERM = 0.015  # For each byte of a shift that is vectorised.
@@ -34,8 +33,8 @@ def as_shifts(eqn: JaxprEqn, context: Context) -> Estimate:
     after += _TRANSPOSED * size_of(eqn.outvars[0]) * (parts > 1)
     after += (_by_places if conv.has_wide_kernel else _by_taps)(conv, itemsize)
     before = _in_library(conv)
-    if not _reaches_library(eqn, context):
-        before = min(_in_loops(eqn, context), channels_last(eqn, context).after)
+    if not reaches_library(eqn, context):
+        before = min(_in_loops(eqn), channels_last(eqn, context).after)
     # The library also copies its input, but does not pad it.
     return Estimate(before, after, (padded - size_of(eqn.invars[0])) * itemsize / parts - _BYTES_AT_ONCE)
 
@@ -43,11 +42,12 @@ def as_shifts(eqn: JaxprEqn, context: Context) -> Estimate:
 def channels_last(eqn: JaxprEqn, context: Context) -> Estimate:
     """XLA's own loops, against transposes and the library at its slowest."""
     conv = Convolution.of(eqn)
-    if _reaches_library(eqn, context) or dtype_of(eqn.outvars[0]) != np.float32 or conv.splits_batch:
+    if reaches_library(eqn, context) or dtype_of(eqn.outvars[0]) != np.float32 or conv.splits_batch:
         return Estimate(1, math.inf)
-    elements = sum(map(size_of, (*eqn.invars, *eqn.outvars)))
+    # The transpose of a kernel reads it in long strides.
+    elements = size_of(eqn.invars[0]) + 4 * size_of(eqn.invars[1]) + size_of(eqn.outvars[0])
     slowest = _in_library(conv) * (2 if len(conv.taps) < 3 else 6)
-    return Estimate(_in_loops(eqn, context), slowest + _TRANSPOSED * elements)
+    return Estimate(_in_loops(eqn), slowest + _TRANSPOSED * elements)
 
 
 def batch_at_once(conv: Convolution, itemsize: int) -> int:
@@ -59,19 +59,14 @@ def batch_at_once(conv: Convolution, itemsize: int) -> int:
     return next(count for count in range(most, 0, -1) if conv.batch % count == 0)
 
 
-def _reaches_library(eqn: JaxprEqn, context: Context) -> bool:
-    """It takes only channels last, and XLA transposes to that only outside all loops and branches."""
-    is_nested = any(outer.primitive.name in {*LOOPS, "cond"} for outer in dataflow.enclosing(context))
+def _in_loops(eqn: JaxprEqn) -> float:
+    """They skip the padding. LLVM vectorises those of one tap, and before JAX 0.12 of a small kernel."""
     conv = Convolution.of(eqn)
-    return dtype_of(eqn.outvars[0]) == np.float32 and (conv.axes == conv.library_axes or not is_nested)
-
-
-def _in_loops(eqn: JaxprEqn, context: Context) -> float:
-    """Before JAX 0.12, LLVM vectorises those of a small constant kernel."""
-    conv, kernel = Convolution.of(eqn), eqn.invars[1]
-    is_unrolled = _compat.JAX_VERSION < (0, 12) and size_of(kernel) <= 27 and context.is_constant(kernel)
-    terms = conv.terms / conv.dilation * (conv.groups if conv.splits_batch else 1)  # All pairs of groups.
-    return terms * (0.14 if is_unrolled else 0.3)
+    is_small = _compat.JAX_VERSION < (0, 12) and size_of(eqn.invars[1]) <= 27
+    is_vectorised = is_small or (math.prod(conv.taps) == 1 and conv.inputs < 32)
+    terms = conv.terms * conv.share_inside / conv.dilation
+    terms *= conv.groups if conv.splits_batch else 1  # All pairs of groups.
+    return terms * (0.12 if is_vectorised else 0.3)
 
 
 def _in_library(conv: Convolution) -> float:

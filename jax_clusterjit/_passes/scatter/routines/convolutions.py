@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter import cost
 from jax_clusterjit._passes.scatter.fence import fence, unchanged
-from jax_clusterjit._passes.scatter.geometry import Convolution
+from jax_clusterjit._passes.scatter.geometry import Convolution, reaches_library
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.routines import shifts
 from jax_clusterjit._passes.scatter.update import VECTORISED, dtype_of
@@ -31,14 +31,14 @@ def channels_last(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement 
     """A convolution is the transpose of that of transposes. Within a loop, XLA does not try that."""
     if not judge.accepts_routine("channels_last", eqn, cost.windows.channels_last(eqn, context), context):
         return None
+    return _if_finite(functools.partial(_in_library, eqn), eqn, context)
+
+
+def _in_library(eqn: JaxprEqn, x: Array, w: Array) -> Array:
     old, new = eqn.params["dimension_numbers"], Convolution.of(eqn).library_axes
-
-    def compute(x: Array, w: Array) -> Array:
-        x, w = jnp.moveaxis(x, old.lhs_spec, new.lhs_spec), jnp.moveaxis(w, old.rhs_spec, new.rhs_spec)
-        y = eqn.primitive.bind(fence(x), fence(w), **{**eqn.params, "dimension_numbers": new})
-        return jnp.moveaxis(fence(y), new.out_spec, old.out_spec)
-
-    return Replacement(compute, eqn.invars)
+    x, w = jnp.moveaxis(x, old.lhs_spec, new.lhs_spec), jnp.moveaxis(w, old.rhs_spec, new.rhs_spec)
+    y = eqn.primitive.bind(fence(x), fence(w), **{**eqn.params, "dimension_numbers": new})
+    return jnp.moveaxis(fence(y), new.out_spec, old.out_spec)
 
 
 def convolution_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -55,14 +55,25 @@ def convolution_to_shifts(eqn: JaxprEqn, context: Context, judge: Judge) -> Repl
     compute = functools.partial(_in_groups, part, is_held)
     if part.batch < conv.batch:
         compute = functools.partial(_in_parts, compute, part, eqn.outvars[0].aval)
-    if conv.dilation > 1 and dtype.kind == "f":
-        compute = functools.partial(_if_finite, compute, unchanged(eqn).compute)
-    return Replacement(compute, eqn.invars)
+    return _if_finite(compute, eqn, context)
 
 
-def _if_finite(shifted: Callable[..., Array], as_before: Any, x: Array, w: Array) -> Array:
-    """XLA skips the holes of a dilated input, where a shift multiplies their zeros by the weights."""
-    return lax.cond(jnp.isfinite(w).all(), shifted, as_before, x, w)
+def _if_finite(compute: Callable[..., Array], eqn: JaxprEqn, context: Context) -> Replacement:
+    """XLA skips the holes of a dilated input, and its own loops skip the padding too.
+
+    ``compute`` multiplies those zeros by the weights, which is the same only for finite ones.
+    """
+    conv, is_library = Convolution.of(eqn), reaches_library(eqn, context)
+    skips_zeros = conv.dilation > 1 or (conv.share_inside < 1 and not is_library)
+    known = context.constant(eqn.invars[1]) if skips_zeros else None
+    if (
+        not skips_zeros
+        or dtype_of(eqn.outvars[0]).kind != "f"
+        or (known is not None and np.isfinite(known).all())
+    ):
+        return Replacement(compute, eqn.invars)
+    as_before: Any = functools.partial(_in_library, eqn) if is_library else unchanged(eqn).compute
+    return Replacement(lambda x, w: lax.cond(jnp.isfinite(w).all(), compute, as_before, x, w), eqn.invars)
 
 
 def _in_parts(compute: Callable[..., Array], part: Convolution, result: Any, x: Array, w: Array) -> Array:

@@ -75,8 +75,11 @@ def without_scatter(eqn: JaxprEqn) -> Replacement:
 def _winners(eqn: JaxprEqn, array: Array) -> Array:
     """For each window, the number of the element that wins it."""
     shape, keeps = shape_of(eqn.invars[0]), eqn.params["select_prim"]
-    loser = -np.inf if keeps is lax.ge_p else np.inf
-    array = shifts.padded(array, loser, [(low, high, 0) for low, high in eqn.params["padding"]])
+    # Some narrow floats have no infinity, and some no NaN.
+    largest = np.inf if np.isinf(np.array(np.inf, array.dtype)) else float(jnp.finfo(array.dtype).max)
+    array = array.astype(np.float32) if array.dtype.itemsize < 2 else array
+    padding = [(low, high, 0) for low, high in eqn.params["padding"]]
+    array = shifts.padded(array, -largest if keeps is lax.ge_p else largest, padding)
 
     def step(lead: tuple[Array, Array], offset: Array, number: Array) -> tuple[Array, Array]:
         (best, winner), rival = lead, shifts.shifted(array, offset, shape, eqn.params["window_strides"])
