@@ -135,3 +135,38 @@ def farthest_points(elements):
         return lax.fori_loop(0, _STEPS, step, (jnp.zeros((_STEPS, 3)), jnp.full(len(points), 1e9)))[0]
 
     return Program(run, (normal(_width(elements), 3),))
+
+
+def tridiagonal_systems(elements):
+    """Thomas's algorithm, on 128 unknowns in each system."""
+    unknowns = 128
+
+    def solve(lower, diagonal, upper, right):
+        def eliminate(i, state):
+            ratios, sides = state
+            pivot = diagonal[i] - lower[i] * ratios[i - 1]
+            side = (right[i] - lower[i] * sides[i - 1]) / pivot
+            return ratios.at[i].set(upper[i] / pivot), sides.at[i].set(side)
+
+        def substitute(i, x):
+            return x.at[-2 - i].add(-ratios[-2 - i] * x[-1 - i])
+
+        ratios, sides = lax.fori_loop(0, unknowns, eliminate, (jnp.zeros(unknowns), jnp.zeros(unknowns)))
+        return lax.fori_loop(0, unknowns - 1, substitute, sides)
+
+    lower, diagonal, upper, right = normal(4, max(2, elements // unknowns), unknowns)
+    return Program(jax.vmap(solve), (lower, diagonal + 20, upper, right))
+
+
+def lorenz_ensemble(elements):
+    def slope(y):
+        x, y, z = y
+        return jnp.array([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
+
+    def step(y, _):
+        y += 1e-3 * slope(y + 5e-4 * slope(y))
+        return y, y
+
+    return Program(
+        jax.vmap(lambda y: lax.scan(step, y, length=_STEPS)[1]), (normal(8 * _width(elements), 3),)
+    )

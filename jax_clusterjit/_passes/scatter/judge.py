@@ -76,6 +76,10 @@ class Judge:
             return number is None or number in self._target.read_only
         return context.caller.primitive.name in LOOPS and dataflow.carry_number(operand, context) is None
 
+    def is_read_only(self, atom: Atom, context: Context) -> bool:
+        """Whether ``atom`` is an argument of the program that was not donated."""
+        return context.caller is None and context.input_number(atom) in self._target.read_only
+
     def should_hold(self, result: Atom, context: Context) -> bool:
         """Whether a fusible replacement must leave ``result`` in memory, as the update did."""
         return self.on_cpu and dataflow.fuses_badly(result, context, self.outputs_may_fuse(context))

@@ -14,8 +14,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._ir import Context, Replacement, rewrite
 from jax_clusterjit._ir.bodies import CALLS, LOOPS, bodies
+from jax_clusterjit._ir.inspection import equations
 from jax_clusterjit._passes.inliner import is_plain_call
 from jax_clusterjit._passes.scatter import cost, dataflow, expansion
+from jax_clusterjit._passes.scatter.fence import fenced, unchanged
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.routines import short_axes
 from jax_clusterjit._passes.scatter.update import (
@@ -39,6 +41,10 @@ _PRIMITIVES = frozenset(
     | {"bitcast_convert_type", "cond", "cummax", "cummin", "cumprod", "cumsum", "dot_general", "fence"}
     | {"optimization_barrier", "random_seed", "sort", "random_unwrap", "random_wrap"}
 ) - {"atan", "cbrt", "erf", "tan"}  # The two generators round these differently.
+# The second one does not vectorise an update that computes any of these.
+_SCALAR_IN_UPDATES = frozenset(
+    {"acosh", "asinh", "atanh", "digamma", "erf_inv", "expm1", "lgamma", "log1p", "rsqrt", "sinh", "tanh"}
+)
 
 
 def plan_kernels(context: Context, judge: Judge) -> Plan:
@@ -91,8 +97,16 @@ def _for_second_generator(eqn: JaxprEqn, context: Context) -> Replacement | None
         return Replacement(functools.partial(short_axes.sort_by_counting, eqn), eqn.invars)
     if eqn.primitive.name == "cond" and _has_lone_result(eqn):
         return Replacement(functools.partial(_with_second_result, eqn), eqn.invars)
+    if eqn.primitive.name in _SCALAR_IN_UPDATES and size_of(eqn.outvars[0]) > 1:
+        fused = context.remember(_fused_into_updates, lambda: _fused_into_updates(context))
+        return fenced(unchanged(eqn)) if eqn in fused else None
     update = Update.of(eqn)
     return expansion.expand(update) if update and update.is_scatter else None
+
+
+def _fused_into_updates(context: Context) -> set[JaxprEqn]:
+    updates = filter(None, map(Update.of, context.jaxpr.eqns))
+    return {eqn for update in updates for eqn in dataflow.expression(update.values, None, context).eqns}
 
 
 def _has_lone_result(eqn: JaxprEqn) -> bool:
@@ -109,13 +123,21 @@ def _with_second_result(cond: JaxprEqn, *operands: Any) -> list[Any]:
     return cond.primitive.bind(*operands, **{**cond.params, "branches": branches})[:1]
 
 
-def _fits(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
+def is_supported(eqn: JaxprEqn) -> bool:
+    """Whether ``eqn`` and all that it runs are of the kinds that a kernel may hold, whatever their sizes."""
+    inner = (step for body in bodies(eqn) for step in equations(body.jaxpr))
+    return _is_listed(eqn) and all(map(_is_listed, inner))
+
+
+def _is_listed(eqn: JaxprEqn) -> bool:
     if eqn.effects or eqn.ctx.xla_metadata or not all(map(_has_plain_type, (*eqn.invars, *eqn.outvars))):
         return False
-    if not (is_plain_call(eqn) if name in CALLS else name in _PRIMITIVES):
-        return False
-    if name == "while" and _has_lone_result(eqn):
+    return is_plain_call(eqn) if eqn.primitive.name in CALLS else eqn.primitive.name in _PRIMITIVES
+
+
+def _fits(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if not _is_listed(eqn) or (name == "while" and _has_lone_result(eqn)):
         return False
     if inner := bodies(eqn):
         return all(_all_fit(body.jaxpr.jaxpr) for body in inner)
@@ -127,7 +149,9 @@ def _fits(eqn: JaxprEqn) -> bool:
         return False
     if name == "clamp" and dtype_of(eqn.outvars[0]) == np.bool_:
         return False
-    is_for_library = name in {"dot_general", "sort", *dataflow.REDUCTIONS} or name.startswith("cum")
+    is_for_library = name in {"dot_general", "sort", "transpose", *dataflow.REDUCTIONS} or name.startswith(
+        "cum"
+    )
     return name == "fence" or dataflow.touched(eqn) < (
         cost.libraries.LIBRARY_ELEMENTS if is_for_library else _MAX_ELEMENTS
     )

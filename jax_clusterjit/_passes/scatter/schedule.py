@@ -31,6 +31,7 @@ from jax_clusterjit._passes.scatter import (
     unrolling,
 )
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
+from jax_clusterjit._passes.scatter.lanes.rule import plan_blocks
 from jax_clusterjit._passes.scatter.log import Log
 from jax_clusterjit._passes.scatter.routines import pooling, short_axes
 from jax_clusterjit._passes.scatter.stencils.rule import is_subject, plan_stencils
@@ -133,6 +134,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         return [normalize, *if_updates(*removing), report]
     return [
         normalize,
+        *([] if target.exported else [on_jaxprs(plan_blocks)]),
         on_equations(normal_form.gather_to_slice),
         *if_updates(on_jaxprs(folding.plan_folds), *removing),
         on_jaxprs(plan_stencils),

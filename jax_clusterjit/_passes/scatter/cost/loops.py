@@ -11,7 +11,7 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
 from jax_clusterjit._passes.scatter import dataflow
-from jax_clusterjit._passes.scatter.cost.machine import SCATTERED, STREAM, Estimate, trips_of
+from jax_clusterjit._passes.scatter.cost.machine import SCATTERED, STREAM, Estimate, short_runs, trips_of
 from jax_clusterjit._passes.scatter.update import Update, bytes_in, shape_of, size_of
 
 # To dispatch a kernel. XLA runs a few in order, and more through a scheduler.
@@ -58,7 +58,7 @@ def _work(eqn: JaxprEqn) -> _Work:
     if update := Update.of(eqn):
         work = _pass_over(update.values, dataflow.touched(eqn))
         if update.count == 1:
-            return work
+            return work._replace(windows=short_runs(update) // _SHORT_WINDOW)
         return _Work(
             1, work.elements, work.elements, max(update.count, size_of(update.values) // _SHORT_WINDOW)
         )

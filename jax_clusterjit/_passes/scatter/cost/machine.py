@@ -107,5 +107,11 @@ def run_bytes(update: Update) -> int:
     return byte_count(update, math.prod(extent for extent, _ in pairs[: whole + 1]))
 
 
+def short_runs(update: Update) -> int:
+    """The number of contiguous runs in a window, unless they are long."""
+    run = run_bytes(update) // update.dtype.itemsize
+    return math.prod(update.window) // run if 0 < run < _EVEN_SHARE else 0
+
+
 def byte_count(update: Update, elements: int) -> int:
     return elements * update.dtype.itemsize

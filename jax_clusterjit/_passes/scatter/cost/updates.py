@@ -23,6 +23,7 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     launch_time,
     pass_time,
     run_bytes,
+    short_runs,
     trips,
 )
 from jax_clusterjit._passes.scatter.update import Update, bytes_in, dtype_of, shape_of, size_of
@@ -82,7 +83,11 @@ def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
 def one_window(update: Update) -> Estimate:
     """XLA joins the indices in one kernel and tests them in another. Many kernels need its scheduler."""
     is_dispatched = byte_count(update, size_of(update.values)) >= 64  # A loop of less is one kernel already.
-    return Estimate(in_place(update) / 10 + 100 + 200 * is_dispatched, in_place(update) / 10 + 100)
+    common = in_place(update) / 10 + 100
+    # LLVM may vectorise a window of many short runs worse once it sees the index.
+    return Estimate(
+        common + 200 * is_dispatched, common + 0.3 * size_of(update.values) * (short_runs(update) > 1)
+    )
 
 
 def flat_indices(update: Update) -> Estimate:
