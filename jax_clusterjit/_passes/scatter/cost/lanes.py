@@ -45,7 +45,7 @@ def blocks(work: Work, crossing: int, count: int, size: int) -> Estimate:
     """``crossing`` elements are transposed into a block or out of one."""
     number = math.ceil(count / size)
     # LLVM unrolls a loop over few lanes, where it would vectorise a longer one.
-    each = work.after * max(1.0, 80 / size) + 0.62 * crossing
+    each = work.after * max(1.0, 96 / size) + 0.62 * crossing
     return Estimate(work.before + 0.3 * crossing, 4000 + number * (each * size / count + work.per_block))
 
 
@@ -86,7 +86,7 @@ def _operation(eqn: JaxprEqn, lanes: _Lanes) -> Work:
     elif name in dataflow.REDUCTIONS or name == "dot_general":
         before, after = 0.1 + 0.5 * size_of(result) / size, 0.45 if name.startswith("arg") else 0.12
     elif name in _JOINS:
-        before, after = (0.13, 0.0) if is_short else (0.0, 0.17)
+        before, after = (0.14, 0.03) if is_short else (0.0, 0.17)
     else:
         before, after = (0.3, 0.0) if name == "transpose" else (0.0, 0.5 * name.startswith("cum"))
     # A block has one thread.

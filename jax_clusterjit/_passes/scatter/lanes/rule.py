@@ -112,7 +112,12 @@ def _saved_bytes(region: Region, context: Context) -> int:
     largest = max(
         (bytes_in(var) for var in temporaries if var in lanes and not inside.is_output(var)), default=0
     )
-    return largest + sum(bytes_in(var) for var in held if var in lanes)
+    earlier = [
+        sum(bytes_in(var) for var in {*variables(eqn.invars)} - given if var in own)
+        for eqn, own in region.steps[:-1]
+        if eqn.primitive.name in LOOPS
+    ]
+    return largest + max([sum(bytes_in(var) for var in held if var in lanes), *earlier])
 
 
 def _in_blocks(region: Region, size: int, context: Context) -> Replacement:
