@@ -140,6 +140,17 @@ def test_a_branch_with_enough_work_for_several_threads():
     assert "loop_to_kernel" in rules(lambda x: lax.fori_loop(0, 4, step, x), ROWS[:150])
 
 
+def test_a_tanh_is_computed_before_the_update_that_stores_it():
+    def recur(rows):
+        return lax.fori_loop(1, 200, lambda i, h: h.at[i].set(jnp.tanh(h[i - 1] + rows[i])), rows)
+
+    lowered = cj.jit(recur).lower(ROWS)
+    assert is_one_kernel(lowered.as_text())
+    fusions = lowered.compile().as_text().split("\n\n")
+    assert not any(" tanh(" in fusion and " dynamic-update-slice(" in fusion for fusion in fusions)
+    np.testing.assert_allclose(cj.jit(recur)(ROWS), jax.jit(recur)(ROWS), rtol=1e-6)
+
+
 def is_one_kernel(program):
     return "xla_cpu_small_call" in program
 

@@ -10,7 +10,7 @@ from jax import lax
 
 import jax_clusterjit as cj
 from jax_clusterjit._passes.scatter import cost
-from jax_clusterjit._passes.scatter.lanes import rule
+from jax_clusterjit._passes.scatter.lanes import region
 from tests.scatter.support import assert_same, awkward, ramp, rules
 
 LANES = 11
@@ -19,7 +19,7 @@ LANES = 11
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Of 8 lanes, so that the second overlaps the first."""
-    monkeypatch.setattr(rule, "_MIN_LANES", 2)
+    monkeypatch.setattr(region, "MIN_LANES", 2)
     monkeypatch.setattr(cost.lanes, "BLOCK_SIZES", (8,))
     monkeypatch.setattr(cost.lanes, "blocks", lambda *_: cost.Estimate(1e9, 1))
     monkeypatch.setattr(cost, "MEMORY_SLACK", 1e9)
@@ -141,6 +141,11 @@ def counted(x):
 
 
 AROUND = {
+    "a corner of the result": jax.vmap(lambda x: recurrence(x)[-1]),
+    "a sum of the result": jax.vmap(lambda x: ((y := recurrence(x)) * x + y[::-1]).sum()),
+    "a sum and the result": jax.vmap(lambda x: (y := recurrence(x), y.max())),
+    "a sum over the lanes": lambda x: jax.vmap(recurrence)(x).sum(0),
+    "a sum of two loops": jax.vmap(lambda x: (recurrence(x) * recurrence(-x)).sum()),
     "two loops in turn": jax.vmap(there_and_back),
     "a result of the first that is also returned": jax.vmap(lambda x: (y := recurrence(x), recurrence(-y))),
     "results without lanes": jax.vmap(counted, out_axes=(None, 0, None)),
@@ -186,6 +191,13 @@ def test_within_a_shard_map(case):
         loop, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=case != "a scan"
     )
     assert "lanes_innermost" in rules(mapped, x)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_nested_function_keeps_its_mode():
+    step = cj.jit(lambda x, i: x.at[i].add(x[i - 1]), scatter="off")
+    loop = jax.vmap(lambda x: lax.fori_loop(1, 4, lambda i, x: step(x, i), x))
+    assert "lanes_innermost" not in rules(loop, ramp(LANES, 5))
 
 
 def test_the_cost_model_takes_a_recurrence_and_leaves_a_few_writes():

@@ -22,7 +22,8 @@ BLOCK_SIZES = (160, 96, 40, 24, 16)
 
 _VECTOR, _LONG_ROW = 8, 32
 _SHARED_BY_THREADS = 1 << 14  # The elements of a kernel for each thread that XLA gives it.
-_CACHE_LINE, _CACHE, _SAME_SET = 64, 1 << 17, 512
+_CACHE_LINE, _SAME_SET = 64, 512
+_MISSES = ((1 << 16, 0.3), (1 << 19, 0.4))  # For each cache, its bytes and the time of a miss.
 _FEW_TRIPS = 6  # A ``while`` may not run long enough to repay the transposes.
 _SCALAR_CALLS = frozenset({"atan2", "cos", "pow", "sin"})
 _JOINS = frozenset({"concatenate", "pad", "rev", "stack"})
@@ -46,7 +47,7 @@ def blocks(work: Work, crossing: int, count: int, size: int) -> Estimate:
     number = math.ceil(count / size)
     # LLVM unrolls a loop over few lanes, where it would vectorise a longer one.
     each = work.after * max(1.0, 96 / size) + 0.62 * crossing
-    return Estimate(work.before + 0.3 * crossing, 4000 + number * (each * size / count + work.per_block))
+    return Estimate(work.before + 0.3 * crossing, 9000 + number * (each * size / count + work.per_block))
 
 
 def work(steps: Iterable[tuple[JaxprEqn, _Lanes]], context: Context) -> Work:
@@ -83,7 +84,9 @@ def _operation(eqn: JaxprEqn, lanes: _Lanes) -> Work:
         before, after = 6.0, 6.0
     elif name in dataflow.ELEMENTWISE:
         before, after = dataflow.weight(eqn) * (0.047 if is_short else 0.014), dataflow.weight(eqn) * 0.022
-    elif name in dataflow.REDUCTIONS or name == "dot_general":
+    elif name == "dot_general":
+        before, after = 0.05 + 0.8 * size_of(result) / size, 0.17
+    elif name in dataflow.REDUCTIONS:
         before, after = 0.1 + 0.5 * size_of(result) / size, 0.45 if name.startswith("arg") else 0.12
     elif name in _JOINS:
         before, after = (0.14, 0.03) if is_short else (0.0, 0.17)
@@ -100,13 +103,16 @@ def _access(eqn: JaxprEqn, lanes: _Lanes) -> Work:
     size = size_of(update.values if update else eqn.outvars[0])
     if "dimension_numbers" in eqn.params and _has_lanes(eqn.invars[1], lanes):
         return Work(1.5 * size, 2.4 * size)
-    if not isinstance(array, Var) or array not in lanes or size == size_of(array):
+    shape = shape_of(array)
+    window = update.window if update else eqn.params.get("slice_sizes", shape_of(eqn.outvars[0]))
+    cut = [axis for axis, extent in enumerate(window) if extent < shape[axis]]
+    if not (isinstance(array, Var) and array in lanes and cut and cut[-1] > lanes[array]):
         return Work(STREAM * size, STREAM * size)
-    count, *row = shape_of(array)[lanes[array] :]
-    stride = math.prod(row) * dtype_of(array).itemsize
-    misses = 1.3 if stride % _SAME_SET == 0 else 0.15 * (count * min(stride, _CACHE_LINE) > _CACHE)
-    jumps = count * ((1.0 if update else 0.05) + misses) * (math.prod(row) > 1)
-    return Work(STREAM * size + jumps, STREAM * size)
+    run, stride = math.prod(window[cut[-1] :]), math.prod(shape[cut[-1] :]) * dtype_of(array).itemsize
+    runs = max(shape[lanes[array]], size / run * (run == 1))
+    touched = runs * min(stride, _CACHE_LINE)
+    misses = 1.3 if stride % _SAME_SET == 0 else sum(time for cache, time in _MISSES if touched > cache)
+    return Work(STREAM * size + runs * ((1.0 if update else 0.05) + misses), STREAM * size)
 
 
 def _has_lanes(atom: Atom, lanes: _Lanes) -> bool:

@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
-from jax_clusterjit._ir.bodies import CALLS, bodies
+from jax_clusterjit._ir.bodies import bodies
 from jax_clusterjit._ir.retracing import while_operands
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.routines import short_axes
@@ -32,6 +32,8 @@ ALONG = {
 LEADING = frozenset(
     {*dataflow.HASHES - {"threefry2x32"}, "bitcast_convert_type", "random_unwrap", "random_wrap"}
 )
+# The call of a nested `cj.jit` is not among these, since it keeps a mode of its own.
+_INLINED = frozenset({"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"})
 _MAX_TERMS = 16
 
 
@@ -107,7 +109,7 @@ def _passed_through(eqn: JaxprEqn) -> Iterator[Sequence[_Labelled]]:
         yield from map(_alike, zip([*cond_consts, *first], inner[0].invars, strict=True))
         yield from map(_alike, zip([*body_consts, *first], inner[1].invars, strict=True))
         yield from map(_alike, zip(first, inner[1].outvars, eqn.outvars, strict=True))
-    elif name == "cond" or name in CALLS:
+    elif name == "cond" or name in _INLINED:
         for jaxpr in inner:
             yield from map(_alike, zip(eqn.invars[name == "cond" :], jaxpr.invars, strict=True))
             yield from map(_alike, zip(eqn.outvars, jaxpr.outvars, strict=True))
@@ -131,7 +133,7 @@ def _labels(eqn: JaxprEqn) -> Sequence[Iterable[Hashable | None]] | None:
     shapes = [shape_of(atom) for atom in (*eqn.invars, *eqn.outvars)]
     first, result = shapes[0], shapes[-1]
 
-    def without(along: Sequence[int]) -> list[list[int | None]]:
+    def without(along: Sequence[int]) -> list[Sequence[int | None]]:
         rank = max(map(len, shapes))
         labels = [None if axis in along else axis for axis in range(rank)]
         others = [label for label in labels if label is not None]

@@ -30,7 +30,7 @@ class Block:
 
     def run(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
         """The results of ``eqn``."""
-        name, result = eqn.primitive.name, eqn.outvars[0]
+        name = eqn.primitive.name
         if all(self._axis(atom) is None for atom in (*eqn.invars, *eqn.outvars)):
             return bind(eqn, *operands)
         if name in CALLS:
@@ -39,6 +39,7 @@ class Block:
             return self._while_any(eqn, operands)
         if inner := bodies(eqn):
             return bind(with_bodies(eqn, [self._traced(body.jaxpr) for body in inner]), *operands)
+        result = eqn.outvars[0]
         if name in ("reshape", "squeeze"):
             return [lax.reshape(operands[0], self._shape(result))]
         if name == "iota":
@@ -186,7 +187,7 @@ _FOLDS: dict[str, Callable[[Sequence[Array]], Array]] = {
 
 
 def _broadcast(array: Array, shape: Sequence[int], targets: Sequence[int]) -> Array:
-    """JAX 0.10 drops a broadcast that only swaps axes of one size, so the swap is written out."""
+    """JAX drops a broadcast that only swaps axes of one size, so the swap is written out."""
     return lax.broadcast_in_dim(lax.transpose(array, np.argsort(targets).tolist()), shape, sorted(targets))
 
 

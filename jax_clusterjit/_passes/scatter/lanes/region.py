@@ -1,4 +1,4 @@
-"""A loop whose lanes never meet, and what leads up to it lane by lane."""
+"""A loop whose lanes never meet, and what goes before and after it lane by lane."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from jax_clusterjit._ir.bodies import LOOPS
 from jax_clusterjit._ir.context import variables
 from jax_clusterjit._passes.scatter import dataflow, kernels
 from jax_clusterjit._passes.scatter.lanes import axes
-from jax_clusterjit._passes.scatter.update import UPDATES, shape_of
+from jax_clusterjit._passes.scatter.update import UPDATES, shape_of, size_of
 
-_MAX_STEPS, _MAX_LOOPS = 64, 4
+MIN_LANES, _MAX_LANES = 64, 1 << 30
+_MAX_STEPS, _MAX_LOOPS, _MAX_AFTER, _MAX_TRIES = 64, 4, 16, 4
+_BESIDE_LOOPS = dataflow.FUSIBLE | dataflow.REDUCTIONS | UPDATES
 
 
 class Step(NamedTuple):
@@ -26,15 +28,20 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass
 class Region:
-    """Its last step is the loop. The others serve nothing else."""
+    """Every step but the last serves only those after it."""
 
     steps: list[Step]
 
     @classmethod
-    def behind(cls, loop: Step, context: Context) -> Region:
-        taken = {loop.eqn: loop}
-        pending = _producers(loop, context)
-        heapq.heapify(pending)
+    def around(cls, eqn: JaxprEqn, context: Context) -> Region | None:
+        if not (loop := _with_lanes(eqn)):
+            return None
+        region = cls._behind(_summary(loop, context), context)
+        return region if any(step.eqn is eqn for step in region.steps) else cls._behind(loop, context)
+
+    @classmethod
+    def _behind(cls, last: Step, context: Context) -> Region:
+        taken, pending = {last.eqn: last}, sorted(_producers(last, context))
         while pending and len(taken) < _MAX_STEPS and len(taken.keys() & context.bodies.keys()) <= _MAX_LOOPS:
             eqn = context.jaxpr.eqns[-heapq.heappop(pending)]
             if eqn not in taken and (step := _serving(eqn, taken, context)):
@@ -44,13 +51,17 @@ class Region:
         return cls(list(taken.values())[::-1])
 
     @property
-    def loop(self) -> Step:
+    def last(self) -> Step:
         return self.steps[-1]
+
+    @property
+    def loops(self) -> list[Step]:
+        return [step for step in self.steps if step.eqn.primitive.name in LOOPS]
 
     @property
     def count(self) -> int:
         """The number of lanes."""
-        return next(shape_of(var)[axis] for var, axis in self.loop.lanes.items())
+        return next(shape_of(var)[axis] for var, axis in self.last.lanes.items())
 
     @functools.cached_property
     def inputs(self) -> list[tuple[Var, int | None]]:
@@ -58,6 +69,39 @@ class Region:
         inner = {var for eqn, _ in self.steps for var in eqn.outvars}
         reads = ((var, lanes.get(var)) for eqn, lanes in self.steps for var in variables(eqn.invars))
         return [read for read in dict.fromkeys(reads) if read[0] not in inner]
+
+
+def _with_lanes(loop: JaxprEqn) -> Step | None:
+    """Tries the longest axes of the results. The first of a sequence counts the trips."""
+    if loop.primitive.name not in LOOPS or not kernels.is_supported(loop):
+        return None
+    carried = len(dataflow.first_carries(loop))
+    counts = {
+        (var, axis): count
+        for number, var in enumerate(loop.outvars)
+        for axis, count in enumerate(shape_of(var))
+        if MIN_LANES <= count < _MAX_LANES and (axis or number < carried)
+    }
+    longest = heapq.nlargest(_MAX_TRIES, counts, counts.__getitem__)
+    found = filter(None, (axes.follow(loop, {var: axis}) for var, axis in longest))
+    return next((Step(loop, lanes) for lanes in found), None)
+
+
+def _summary(loop: Step, context: Context) -> Step:
+    """The step that keeps only a small part of what ``loop`` makes, such as a corner or a sum, or else it."""
+    best = step = loop
+    for _ in range(_MAX_AFTER):
+        made = {var: step.lanes[var] for var in step.eqn.outvars if var in step.lanes}
+        readers = [eqn for var in made for eqn in context.consumers(var)]
+        eqn = max(readers, key=context.position, default=None)
+        if not (eqn and eqn.primitive.name in _BESIDE_LOOPS and kernels.is_supported(eqn)):
+            break
+        if not (lanes := axes.follow(eqn, {var: made[var] for var in variables(eqn.invars) if var in made})):
+            break
+        step = Step(eqn, lanes)
+        if 4 * size_of(eqn.outvars[0]) <= max(map(size_of, best.eqn.outvars)):
+            best = step
+    return best
 
 
 def _producers(step: Step, context: Context) -> list[int]:
@@ -68,10 +112,10 @@ def _producers(step: Step, context: Context) -> list[int]:
 
 def _serving(eqn: JaxprEqn, taken: dict[JaxprEqn, Step], context: Context) -> Step | None:
     """``eqn`` as a step, if only the ``taken`` ones use its results and they agree on the lanes."""
-    uses = [(var, taken.get(reader)) for var in eqn.outvars for reader in context.consumers(var)]
-    if eqn.primitive.name not in dataflow.FUSIBLE | UPDATES | LOOPS or not kernels.is_supported(eqn):
+    if eqn.primitive.name not in _BESIDE_LOOPS | LOOPS or any(map(context.is_output, eqn.outvars)):
         return None
-    if any(map(context.is_output, eqn.outvars)) or not all(step for _, step in uses):
+    uses = [(var, taken.get(reader)) for var in eqn.outvars for reader in context.consumers(var)]
+    if not all(step for _, step in uses) or not kernels.is_supported(eqn):
         return None
     wanted = [(var, step.lanes.get(var)) for var, step in uses if step]
     lanes = axes.follow(eqn, {var: axis for var, axis in wanted if axis is not None})

@@ -1,29 +1,25 @@
 """Chooses the loops to run in blocks, and builds the loop over the blocks."""
 
 import functools
-import heapq
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Literal, Var
 
 from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.bodies import LOOPS, bodies
 from jax_clusterjit._ir.context import variables
-from jax_clusterjit._passes.scatter import cost, dataflow, kernels
+from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.fence import fence
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
-from jax_clusterjit._passes.scatter.lanes import axes
 from jax_clusterjit._passes.scatter.lanes.block import Block
 from jax_clusterjit._passes.scatter.lanes.region import Region, Step
 from jax_clusterjit._passes.scatter.update import UPDATES, bytes_in, dtype_of, shape_of, size_of
-
-_MIN_LANES = 64
-_TRIES = 4
 
 
 def plan_blocks(context: Context, judge: Judge) -> Plan:
@@ -37,8 +33,9 @@ def plan_blocks(context: Context, judge: Judge) -> Plan:
         inside = inside.parent
     plan: Plan = {}
     for region, size in _chosen(context, judge):
-        judge.record("lanes_innermost", region.loop.eqn)
-        plan[region.loop.eqn.outvars[0]] = _in_blocks(region, size, context)
+        for loop in region.loops:
+            judge.record("lanes_innermost", loop.eqn)
+        plan[region.last.eqn.outvars[0]] = _in_blocks(region, size, context)
     return plan
 
 
@@ -48,82 +45,57 @@ def _chosen(context: Context, judge: Judge) -> list[tuple[Region, int]]:
     def choose() -> list[tuple[Region, int]]:
         chosen, taken = [], set()
         for eqn in reversed(context.bodies):
-            if eqn not in taken and (loop := _with_lanes(eqn)):
-                region = Region.behind(loop, context)
-                if size := _best_size(region, context, judge):
+            if eqn not in taken and (region := Region.around(eqn, context)):
+                eqns = {step.eqn for step in region.steps}
+                if taken.isdisjoint(eqns) and (size := _best_size(region, context, judge)):
                     chosen.append((region, size))
-                    taken.update(step.eqn for step in region.steps)
+                    taken |= eqns
         return chosen
 
     return context.remember(_chosen, choose)
 
 
-def _with_lanes(loop: JaxprEqn) -> Step | None:
-    """Tries the longest axes of the results. The first of a sequence counts the trips."""
-    if loop.primitive.name not in LOOPS or not kernels.is_supported(loop):
-        return None
-    carried = len(dataflow.first_carries(loop))
-    counts = {
-        (var, axis): count
-        for number, var in enumerate(loop.outvars)
-        for axis, count in enumerate(shape_of(var))
-        if count >= _MIN_LANES and (axis or number < carried)
-    }
-    tried = (
-        axes.follow(loop, {var: axis}) for var, axis in heapq.nlargest(_TRIES, counts, counts.__getitem__)
-    )
-    return next((Step(loop, lanes) for lanes in tried if lanes), None)
-
-
 def _best_size(region: Region, context: Context, judge: Judge) -> int | None:
-    loop, lanes = region.loop
-    crossing = [var for var, axis in region.inputs if axis is not None]
-    crossing += [var for var in loop.outvars if var in lanes and context.is_used(var)]
-    work, saved = cost.lanes.work(region.steps, context), _saved_bytes(region, context)
-    # The loop could have overwritten these, but the last block reads some of their lanes again.
+    last, lanes = region.last
+    given = [var for var, axis in region.inputs if axis is not None]
+    made = [var for var in last.outvars if var in lanes and context.is_used(var)]
+    # A loop could have overwritten these, but the last block reads some of their lanes again.
+    firsts = {first for loop in region.loops for first in variables(dataflow.first_carries(loop.eqn))}
     kept = [
-        first
-        for first, last in zip(dataflow.first_carries(loop), loop.outvars, strict=False)
-        if first in crossing and last in crossing and context.is_used_once(first)
+        var
+        for var in given
+        if var in firsts and context.is_used_once(var) and not judge.is_read_only(var, context)
     ]
-    added = sum(bytes_in(first) for first in kept if not judge.is_read_only(first, context)) - saved
+    added = min(sum(map(bytes_in, kept)), sum(map(bytes_in, made)))
+    saved = max(_saved_bytes(loop, [*given, *made], context) for loop in region.loops)
+    crossing, work = [*given, *made], cost.lanes.work(region.steps, context)
     for size in (cost.lanes.block_size(region.count, most) for most in cost.lanes.BLOCK_SIZES):
         estimate = cost.lanes.blocks(work, sum(map(size_of, crossing)), region.count, size)
-        in_block = (sum(map(bytes_in, crossing)) + saved) * size / region.count
-        if judge.would_accept(loop.invars, estimate._replace(extra_bytes=added + 1.2 * in_block), context):
+        in_block = 1.25 * (sum(map(bytes_in, crossing)) + saved) * size / region.count
+        if judge.would_accept(crossing, estimate._replace(extra_bytes=added + in_block - saved), context):
             return size
     return None
 
 
-def _saved_bytes(region: Region, context: Context) -> int:
-    """Of the arrays that only a block of is held: what the loop reads and drops, and the result of a step."""
-    (loop, lanes), given = region.loop, {var for var, _ in region.inputs}
-    carried = list(zip(dataflow.first_carries(loop), loop.outvars, strict=False))
-    held = {var for var in variables(loop.invars) if var not in given}
-    held -= {first for first, _ in carried if isinstance(first, Var)}
-    held |= {last for _, last in carried if not context.is_used(last)}
-    held |= {var for var in loop.outvars if _stored_order(var, context) != list(range(len(shape_of(var))))}
-    inside = Context(bodies(loop)[-1].jaxpr)
-    temporaries = [
-        eqn.outvars[0]
-        for eqn in inside.jaxpr.eqns
-        if eqn.primitive.name not in UPDATES | LOOPS and not dataflow.is_fused_away(eqn, inside)
+def _saved_bytes(loop: Step, crossing: Sequence[Var], context: Context) -> int:
+    """Of the arrays that are held whole while ``loop`` runs, but would be held a block at a time."""
+    eqn, lanes = loop
+    held = {*variables(eqn.invars), *eqn.outvars} - {*variables(dataflow.first_carries(eqn)), *crossing}
+    held |= {var for var in eqn.outvars if _stored_order(var, context) != list(range(len(shape_of(var))))}
+    inside = Context(bodies(eqn)[-1].jaxpr)
+    results = [
+        step.outvars[0]
+        for step in inside.jaxpr.eqns
+        if step.primitive.name not in UPDATES | LOOPS and not dataflow.is_fused_away(step, inside)
     ]
-    largest = max(
-        (bytes_in(var) for var in temporaries if var in lanes and not inside.is_output(var)), default=0
-    )
-    earlier = [
-        sum(bytes_in(var) for var in {*variables(eqn.invars)} - given if var in own)
-        for eqn, own in region.steps[:-1]
-        if eqn.primitive.name in LOOPS
-    ]
-    return largest + max([sum(bytes_in(var) for var in held if var in lanes), *earlier])
+    temporaries = [bytes_in(var) for var in results if var in lanes and not inside.is_output(var)]
+    return max(temporaries, default=0) + sum(bytes_in(var) for var in held if var in lanes)
 
 
 def _in_blocks(region: Region, size: int, context: Context) -> Replacement:
     """The last block overlaps the one before it, if the lanes do not divide evenly."""
-    loop, lanes = region.loop
-    orders = {var: _stored_order(var, context) for var in loop.outvars}
+    last, lanes = region.last
+    orders = {var: _stored_order(var, context) for var in last.outvars}
 
     def run(start: Array, operands: Sequence[Array]) -> list[Array]:
         known = {
@@ -137,7 +109,7 @@ def _in_blocks(region: Region, size: int, context: Context) -> Replacement:
             with _compat.in_place_of(eqn):
                 results = Block(own, size).run(eqn, inputs)
             known |= {(var, own.get(var)): array for var, array in zip(eqn.outvars, results, strict=True)}
-        return [known[var, lanes.get(var)] for var in loop.outvars]
+        return [known[var, lanes.get(var)] for var in last.outvars]
 
     def store(start: Array, var: Var, whole: Array, block: Array) -> Array:
         if var not in lanes:  # It is the same in every block.
@@ -146,16 +118,17 @@ def _in_blocks(region: Region, size: int, context: Context) -> Replacement:
         axis = orders[var].index(lanes[var])
         return lax.dynamic_update_slice_in_dim(whole, block, start, axis, allow_negative_indices=False)
 
-    def compute(*operands: Array) -> list[Array]:
-        def step(wholes: list[Array], start: Array) -> tuple[list[Array], None]:
-            return list(map(functools.partial(store, start), orders, wholes, run(start, operands))), None
+    def compute(*operands: Array) -> Array | list[Array]:
+        def step(number: Array, wholes: list[Array]) -> list[Array]:
+            start = jnp.minimum(number * size, region.count - size)
+            return list(map(functools.partial(store, start), orders, wholes, run(start, operands)))
 
-        starts = np.minimum(np.arange(0, region.count, size, np.int32), region.count - size)
-        wholes, _ = lax.scan(step, [_zeros(var, order) for var, order in orders.items()], starts)
-        return [
-            lax.transpose(x, np.argsort(order).tolist())
-            for x, order in zip(wholes, orders.values(), strict=True)
+        empty = [_zeros(var, order) for var, order in orders.items()]
+        wholes = lax.fori_loop(0, math.ceil(region.count / size), step, empty)
+        results = [
+            lax.transpose(x, np.argsort(orders[var]).tolist()) for var, x in zip(orders, wholes, strict=True)
         ]
+        return results if last.primitive.multiple_results else results[0]
 
     return Replacement(compute, [var for var, _ in region.inputs])
 

@@ -76,7 +76,7 @@ def _winners(eqn: JaxprEqn, array: Array) -> Array:
     """For each window, the number of the element that wins it."""
     shape, keeps = shape_of(eqn.invars[0]), eqn.params["select_prim"]
     # Some narrow floats have no infinity, and some no NaN.
-    largest = np.inf if np.isinf(np.array(np.inf, array.dtype)) else float(jnp.finfo(array.dtype).max)
+    largest = np.inf if np.isinf(array.dtype.type(np.inf)) else float(jnp.finfo(array.dtype).max)
     array = array.astype(np.float32) if array.dtype.itemsize < 2 else array
     padding = [(low, high, 0) for low, high in eqn.params["padding"]]
     array = shifts.padded(array, -largest if keeps is lax.ge_p else largest, padding)
