@@ -11,6 +11,7 @@ from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import bodies
+from jax_clusterjit._ir.context import variables
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import STREAM, Estimate, trips_of
 from jax_clusterjit._passes.scatter.update import UPDATES, Update, dtype_of, shape_of, size_of
@@ -47,7 +48,7 @@ def blocks(work: Work, crossing: int, count: int, size: int) -> Estimate:
     number = math.ceil(count / size)
     # LLVM unrolls a loop over few lanes, where it would vectorise a longer one.
     each = work.after * max(1.0, 96 / size) + 0.62 * crossing
-    return Estimate(work.before + 0.3 * crossing, 9000 + number * (each * size / count + work.per_block))
+    return Estimate(work.before + 0.3 * crossing, 14_000 + number * (each * size / count + work.per_block))
 
 
 def work(steps: Iterable[tuple[JaxprEqn, _Lanes]], context: Context) -> Work:
@@ -62,7 +63,10 @@ def _parts(eqn: JaxprEqn, lanes: _Lanes, context: Context, trips: int) -> Iterat
     if eqn.primitive.name == "scan":
         consts, carried = _compat.scan_arity(eqn)
         sequences = (*eqn.invars[consts + carried :], *eqn.outvars[carried:])
-        yield Work(0.1 * trips * sum(size_of(atom) for atom in sequences if _has_lanes(atom, lanes)))
+        for var in filter(lanes.__contains__, variables(sequences)):
+            # It is transposed outside the loop, and slowly if its rows are of a few elements.
+            is_ragged = 1 < math.prod(shape_of(var)[lanes[var] + 1 :]) < _VECTOR
+            yield Work(trips * size_of(var) * (0.3 if is_ragged else 0.1))
     trips *= _FEW_TRIPS if eqn.primitive.name == "while" else trips_of(eqn)
     for body in inner:
         yield Work(per_block=4.0 * trips)
@@ -81,7 +85,7 @@ def _operation(eqn: JaxprEqn, lanes: _Lanes) -> Work:
     # XLA vectorises along the last axis, unless that is short and no lanes.
     is_short = [n for n in shape_of(result)[lanes[result] :] if n > 1][-1] < _LONG_ROW
     if name in dataflow.HASHES | _SCALAR_CALLS:
-        before, after = 6.0, 6.0
+        before, after = 6.0, 7.0
     elif name in dataflow.ELEMENTWISE:
         before, after = dataflow.weight(eqn) * (0.047 if is_short else 0.014), dataflow.weight(eqn) * 0.022
     elif name == "dot_general":

@@ -19,6 +19,7 @@ _FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
 # How much slower a loop over several axes may be within one kernel, where LLVM may unroll the
 # innermost instead of vectorising it. It surely does if that is short.
 _SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 2, 32
+_FEW_RUNS = 16
 _SHORT_WINDOW = 4  # The elements that take as long to write as a window takes to place.
 
 
@@ -58,7 +59,10 @@ def _work(eqn: JaxprEqn) -> _Work:
     if update := Update.of(eqn):
         work = _pass_over(update.values, dataflow.touched(eqn))
         if update.count == 1:
-            return work._replace(windows=short_runs(update) // _SHORT_WINDOW)
+            # Many short runs are slower within a kernel, as many windows are.
+            runs = short_runs(update)
+            windows = max(runs // _SHORT_WINDOW, size_of(update.values) // _FEW_RUNS)
+            return work._replace(windows=windows) if runs > _FEW_RUNS else work
         return _Work(
             1, work.elements, work.elements, max(update.count, size_of(update.values) // _SHORT_WINDOW)
         )

@@ -71,7 +71,7 @@ def _best_size(region: Region, context: Context, judge: Judge) -> int | None:
     crossing, work = [*given, *made], cost.lanes.work(region.steps, context)
     for size in (cost.lanes.block_size(region.count, most) for most in cost.lanes.BLOCK_SIZES):
         estimate = cost.lanes.blocks(work, sum(map(size_of, crossing)), region.count, size)
-        in_block = 1.25 * (sum(map(bytes_in, crossing)) + saved) * size / region.count
+        in_block = 1.35 * (sum(map(bytes_in, crossing)) + saved) * size / region.count
         if judge.would_accept(crossing, estimate._replace(extra_bytes=added + in_block - saved), context):
             return size
     return None
