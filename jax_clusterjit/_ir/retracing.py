@@ -47,10 +47,11 @@ def while_operands(eqn: JaxprEqn, operands: Sequence[Any]) -> list[list[Any]]:
     return split(operands, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
 
 
-def select_lanes(running: Any, new: Any, old: Any) -> Any:
-    """A carry of a ``while`` in which, after ``vmap``, each lane has a predicate of its own."""
+def select_lanes(running: Any, new: Any, old: Any, axis: int = 0) -> Any:
+    """A carry of a ``while`` in which each lane has a predicate of its own. The lanes start at ``axis``."""
     running = _compat.assume_invariant(running)  # As in JAX's own loop, the carry keeps its type.
-    return lax.select(lax.broadcast_in_dim(running, jnp.shape(old), range(running.ndim)), new, old)
+    lanes = range(axis, axis + running.ndim)
+    return lax.select(lax.broadcast_in_dim(running, jnp.shape(old), lanes), new, old)
 
 
 def split(values: Sequence[Any], *sizes: int) -> list[list[Any]]:

@@ -41,7 +41,8 @@ _PRIMITIVES = frozenset(
     | {"bitcast_convert_type", "cond", "cummax", "cummin", "cumprod", "cumsum", "dot_general", "fence"}
     | {"optimization_barrier", "random_seed", "sort", "random_unwrap", "random_wrap"}
 ) - {"atan", "cbrt", "erf", "tan"}  # The two generators round these differently.
-# The second one does not vectorise an update that computes any of these.
+_FOR_LIBRARY = dataflow.REDUCTIONS | {"dot_general", "sort", "transpose"}
+# The second generator does not vectorise an update that computes any of these.
 _SCALAR_IN_UPDATES = frozenset(
     {"acosh", "asinh", "atanh", "digamma", "erf_inv", "expm1", "lgamma", "log1p", "rsqrt", "sinh", "tanh"}
 )
@@ -149,9 +150,7 @@ def _fits(eqn: JaxprEqn) -> bool:
         return False
     if name == "clamp" and dtype_of(eqn.outvars[0]) == np.bool_:
         return False
-    is_for_library = name in {"dot_general", "sort", "transpose", *dataflow.REDUCTIONS} or name.startswith(
-        "cum"
-    )
+    is_for_library = name in _FOR_LIBRARY or name.startswith("cum")
     return name == "fence" or dataflow.touched(eqn) < (
         cost.libraries.LIBRARY_ELEMENTS if is_for_library else _MAX_ELEMENTS
     )

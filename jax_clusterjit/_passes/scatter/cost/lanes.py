@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -13,7 +13,7 @@ from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import bodies
 from jax_clusterjit._ir.context import variables
 from jax_clusterjit._passes.scatter import dataflow
-from jax_clusterjit._passes.scatter.cost.machine import STREAM, Estimate, trips_of
+from jax_clusterjit._passes.scatter.cost.machine import CACHE_LINE, STREAM, Estimate, trips_of
 from jax_clusterjit._passes.scatter.update import UPDATES, Update, dtype_of, shape_of, size_of
 
 _Lanes = Mapping[Var, int]
@@ -23,7 +23,7 @@ BLOCK_SIZES = (160, 96, 40, 24, 16)
 
 _VECTOR, _LONG_ROW = 8, 32
 _SHARED_BY_THREADS = 1 << 14  # The elements of a kernel for each thread that XLA gives it.
-_CACHE_LINE, _SAME_SET = 64, 512
+_SAME_SET = 512  # Rows a multiple of this many bytes apart evict one another from the cache.
 _MISSES = ((1 << 16, 0.3), (1 << 19, 0.4))  # For each cache, its bytes and the time of a miss.
 _FEW_TRIPS = 6  # A ``while`` may not run long enough to repay the transposes.
 _SCALAR_CALLS = frozenset({"atan2", "cos", "pow", "sin"})
@@ -110,14 +110,14 @@ def _access(eqn: JaxprEqn, lanes: _Lanes) -> Work:
     shape = shape_of(array)
     window = update.window if update else eqn.params.get("slice_sizes", shape_of(eqn.outvars[0]))
     cut = [axis for axis, extent in enumerate(window) if extent < shape[axis]]
-    if not (isinstance(array, Var) and array in lanes and cut and cut[-1] > lanes[array]):
+    if not (_has_lanes(array, lanes) and cut and cut[-1] > lanes[array]):
         return Work(STREAM * size, STREAM * size)
     run, stride = math.prod(window[cut[-1] :]), math.prod(shape[cut[-1] :]) * dtype_of(array).itemsize
     runs = max(shape[lanes[array]], size / run * (run == 1))
-    touched = runs * min(stride, _CACHE_LINE)
+    touched = runs * min(stride, CACHE_LINE)
     misses = 1.3 if stride % _SAME_SET == 0 else sum(time for cache, time in _MISSES if touched > cache)
     return Work(STREAM * size + runs * ((1.0 if update else 0.05) + misses), STREAM * size)
 
 
-def _has_lanes(atom: Atom, lanes: _Lanes) -> bool:
+def _has_lanes(atom: Atom, lanes: _Lanes) -> TypeGuard[Var]:
     return isinstance(atom, Var) and atom in lanes

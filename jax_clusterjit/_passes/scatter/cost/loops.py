@@ -20,6 +20,7 @@ _FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
 # innermost instead of vectorising it. It surely does if that is short.
 _SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 2, 32
 _FEW_RUNS = 16
+_RUN_ELEMENTS = 16  # The elements of short runs that slow a kernel as much as one window does.
 _SHORT_WINDOW = 4  # The elements that take as long to write as a window takes to place.
 
 
@@ -61,7 +62,7 @@ def _work(eqn: JaxprEqn) -> _Work:
         if update.count == 1:
             # Many short runs are slower within a kernel, as many windows are.
             runs = short_runs(update)
-            windows = max(runs // _SHORT_WINDOW, size_of(update.values) // _FEW_RUNS)
+            windows = max(runs // _SHORT_WINDOW, size_of(update.values) // _RUN_ELEMENTS)
             return work._replace(windows=windows) if runs > _FEW_RUNS else work
         return _Work(
             1, work.elements, work.elements, max(update.count, size_of(update.values) // _SHORT_WINDOW)

@@ -22,9 +22,11 @@ BRANCH = 0.1  # For each element of a loop that has one.
 PARALLEL_BYTES = 1 << 18  # A fused loop over less runs on one thread.
 WAKE_THREADS = 25_000.0 if _compat.JAX_VERSION < (0, 12) else 15_000.0
 
-_CACHE_LINE, _CACHE_WAYS, _PAGE = 64, 16, 4096
+CACHE_LINE = 64
+_CACHE_WAYS, _PAGE = 16, 4096
 _TINY_PROGRAM_OPERATIONS = 4000
 _LONG_ROW, _EVEN_SHARE = 2048, 64
+_LONG_RUN = 64
 _WHILE_TRIPS = 32  # A guess.
 
 
@@ -75,7 +77,7 @@ def in_place(update: Update) -> float:
         elements = SCATTERED * size * (1 + 3 * _thrashes(update)) if is_strided else STREAM * payload
         return windows * (0.5 if is_cached else 1.0) + STREAM * payload + elements
     runs = payload / max(run, 1)
-    touched = min(runs * max(run, _CACHE_LINE), total) * (0.6 if is_cached else 1.1)
+    touched = min(runs * max(run, CACHE_LINE), total) * (0.6 if is_cached else 1.1)
     return STREAM * touched + 0.3 * runs + (0 if update.is_set else 0.3 * STREAM * payload)
 
 
@@ -110,7 +112,7 @@ def run_bytes(update: Update) -> int:
 def short_runs(update: Update) -> int:
     """The number of contiguous runs in a window, unless they are long."""
     run = run_bytes(update) // update.dtype.itemsize
-    return math.prod(update.window) // run if 0 < run < _EVEN_SHARE else 0
+    return math.prod(update.window) // run if 0 < run < _LONG_RUN else 0
 
 
 def byte_count(update: Update, elements: int) -> int:

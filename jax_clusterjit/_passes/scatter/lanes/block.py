@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir.bodies import CALLS, bodies, with_bodies
-from jax_clusterjit._ir.retracing import bind, retrace, while_operands
+from jax_clusterjit._ir.retracing import bind, retrace, select_lanes, while_operands
 from jax_clusterjit._passes.scatter.lanes import axes
 from jax_clusterjit._passes.scatter.update import SCATTERS, dtype_of, shape_of
 
@@ -67,9 +67,10 @@ class Block:
         cond_consts, body_consts, first = while_operands(eqn, operands)
 
         def trip(olds: list[Array]) -> list[Array]:
-            running = _compat.assume_invariant(cond([*cond_consts, *olds])[0])
-            masks = (lax.broadcast_in_dim(running, old.shape, [old.ndim - 1]) for old in olds)
-            return list(map(lax.select, masks, body([*body_consts, *olds]), olds))
+            (running,), news = cond([*cond_consts, *olds]), body([*body_consts, *olds])
+            return [
+                select_lanes(running, new, old, old.ndim - 1) for new, old in zip(news, olds, strict=True)
+            ]
 
         return lax.while_loop(lambda olds: cond([*cond_consts, *olds])[0].any(), trip, first)
 

@@ -14,7 +14,7 @@ from jax_clusterjit._ir.bodies import LOOPS
 from jax_clusterjit._ir.context import variables
 from jax_clusterjit._passes.scatter import dataflow, kernels
 from jax_clusterjit._passes.scatter.lanes import axes
-from jax_clusterjit._passes.scatter.update import UPDATES, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import UPDATES, has_static_shape, shape_of, size_of
 
 MIN_LANES, _MAX_LANES = 64, 1 << 30
 _MAX_STEPS, _MAX_LOOPS, _MAX_AFTER, _MAX_TRIES = 64, 4, 16, 4
@@ -73,7 +73,7 @@ class Region:
 
 def _with_lanes(loop: JaxprEqn) -> Step | None:
     """Tries the longest axes of the results. The first of a sequence counts the trips."""
-    if loop.primitive.name not in LOOPS or not kernels.is_supported(loop):
+    if loop.primitive.name not in LOOPS or not all(map(has_static_shape, loop.outvars)):
         return None
     carried = len(dataflow.first_carries(loop))
     counts = {
@@ -82,6 +82,8 @@ def _with_lanes(loop: JaxprEqn) -> Step | None:
         for axis, count in enumerate(shape_of(var))
         if MIN_LANES <= count < _MAX_LANES and (axis or number < carried)
     }
+    if not (counts and kernels.is_supported(loop)):
+        return None
     longest = heapq.nlargest(_MAX_TRIES, counts, counts.__getitem__)
     found = filter(None, (axes.follow(loop, {var: axis}) for var, axis in longest))
     return next((Step(loop, lanes) for lanes in found), None)
