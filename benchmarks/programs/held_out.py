@@ -1,13 +1,11 @@
 """Programs from PyPI packages, chosen by their source and their profile under ``jax.jit`` alone.
 
-In each field the last is a package's most typical use, and the others were chosen for their updates.
-Only NumPyro is also the subject of a program in ``packages``, which uses other parts of it.
+Of the candidates in each field, those with the largest share of their time in updates were preferred.
+Only NumPyro is also the subject of programs in ``packages``, which use other parts of it.
 """
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from benchmarks.programs import Program, integers, normal
 from benchmarks.programs.packages import random_keys
@@ -15,201 +13,217 @@ from benchmarks.programs.packages import random_keys
 # Simulation
 
 
-def cax_langton():
-    from cax.cs.langton_ant import LangtonAnt, LangtonAntState
-    from flax import nnx
+def dynamiqs_kets():
+    precision = jax.config.jax_default_matmul_precision
+    import dynamiqs
 
-    ant = nnx.split(LangtonAnt(turns=LangtonAnt.turns_from_rule_string("RL")))
-    start = LangtonAntState(grid=jnp.zeros((64, 64, 1)), position=jnp.array([32, 32]), direction=jnp.array(0))
-    return Program(
-        lambda state: nnx.merge(*ant, copy=True)(state, num_steps=1000, return_states=True), (start,)
+    jax.config.update("jax_default_matmul_precision", precision)  # The import sets it for every program.
+    cavity, mirror = dynamiqs.destroy(32, 16)
+    starts, times = dynamiqs.fock((32, 16), [(n, 0) for n in range(16)]), jnp.linspace(0, 1, 11)
+
+    def evolve(coupling):
+        hamiltonian = cavity.dag() @ cavity + coupling * (cavity + cavity.dag()) @ (mirror + mirror.dag())
+        return dynamiqs.sesolve(hamiltonian, starts, times, progress_meter=False).states.to_jax()
+
+    return Program(evolve, (jnp.array(0.1),))
+
+
+def jaxpm_density():
+    from jaxpm import painting
+
+    particles = jnp.moveaxis(jnp.indices((64, 64, 64)), 0, -1) + normal(64, 64, 64, 3)
+    return Program(lambda x: painting.cic_paint(jnp.zeros((64, 64, 64)), x), (particles,))
+
+
+def _atmosphere(surface=(96, 48), levels=8):
+    """The air and the radiation on SPEEDY's T31 grid, and the arguments that its routines share."""
+    from jcm.forcing import ForcingData
+    from jcm.physics.speedy import params, physics_data, speedy_coords
+    from jcm.physics_interface import PhysicsState
+    from jcm.terrain import TerrainData
+
+    coords = speedy_coords.get_speedy_coords(layers=levels, nodal_shape=surface)
+    column = speedy_coords.SpeedyCoords.from_coordinate_system(coords)
+    air = PhysicsState.ones((levels, *surface), temperature=260 + 10 * normal(levels, *surface))
+    passed = jax.nn.sigmoid(normal(levels, *surface, 4))
+    optics = physics_data.ModRadConData.ones(surface, levels).copy(tau2=passed, emis2=1 - passed)
+    data = physics_data.PhysicsData.ones(surface, levels, mod_radcon=optics, speedy_coords=column)
+    return (air, data), (
+        params.Parameters.default(),
+        ForcingData.ones(surface),
+        TerrainData.aquaplanet(coords),
     )
 
 
-def jaxpme_charges():
-    from jaxpme import mesh
+def jcm_longwave():
+    from jcm.physics.radiation import speedy_longwave
 
-    weights, spread, _ = mesh.lagrange()
+    state, shared = _atmosphere()
 
-    def density(charges, positions, inverse_cell):
-        return spread(charges, weights(inverse_cell, positions, jnp.ones((64, 64, 64))))
+    def heating(air, data):
+        _, data = speedy_longwave.get_downward_longwave_rad_fluxes(air, data, *shared)
+        tendency, data = speedy_longwave.get_upward_longwave_rad_fluxes(air, data, *shared)
+        return tendency.temperature, data.longwave_rad
 
-    return Program(density, (normal(10_000), 30 * normal(10_000, 3) % 30, jnp.eye(3) / 30))
+    return Program(heating, state)
 
 
-def hj_reachability_tube():
-    import hj_reachability as hj
+def jcm_shortwave():
+    from jcm.physics.radiation import speedy_shortwave
 
-    box = hj.sets.Box(np.array([-6.0, -10.0, 0.0]), np.array([20.0, 10.0, 2 * np.pi]))
-    grid = hj.Grid.from_lattice_parameters_and_boundary_conditions(box, (51, 40, 50), periodic_dims=2)
-    settings = hj.SolverSettings.with_accuracy(
-        "very_high", hamiltonian_postprocessor=hj.solver.backwards_reachable_tube
+    state, shared = _atmosphere()
+
+    def heating(air, data):
+        tendency, data = speedy_shortwave.get_shortwave_rad_fluxes(air, data, *shared)
+        return tendency.temperature, data.shortwave_rad, data.mod_radcon.tau2
+
+    return Program(heating, state)
+
+
+def photonfdtd_dipole():
+    import photonfdtd
+    from photonfdtd import jaxbackend
+
+    pulse = photonfdtd.GaussianPulse(freq0=photonfdtd.C_0 / 1e-6, fwhm=1e-15)
+    setup = photonfdtd.Simulation(
+        photonfdtd.Grid(size=(2.4e-6,) * 3, cell_size=5e-8, pml_layers=(8, 8, 8)),
+        sources=[photonfdtd.PointDipole(position=(0.0, 0.0, 0.0), component="Ez", waveform=pulse)],
+        monitors=[photonfdtd.FieldMonitor(name="field", components=("Ez",), interval=5)],
+        run_time=2e-15,
+        precision="float32",
     )
+    static, monitors = jaxbackend._build_static(setup), jaxbackend._monitor_plan(setup)
 
-    def step(grid, values):
-        return hj.step(settings, hj.systems.Air3d(), grid, 0.0, values, -0.02, progress_bar=False)
+    def run(permittivity):  # What `Simulation.run` compiles. That method returns NumPy arrays.
+        rates = dict.fromkeys(("Ex", "Ey", "Ez"), setup.dt / photonfdtd.EPS_0 / permittivity)
+        return jaxbackend._device_simulate(setup, static, monitors, rates)[0]
 
-    return Program(step, (grid, jnp.linalg.norm(grid.states[..., :2], axis=-1) - 5))
+    return Program(run, (jnp.asarray(setup.eps_r, jnp.float32),))
+
+
+def triangulax_flips():
+    from scipy.spatial import Delaunay
+    from triangulax import topology
+    from triangulax.mesh import HeMesh
+
+    mesh = HeMesh.from_triangles(10_000, jnp.asarray(Delaunay(normal(10_000, 2)).simplices))
+    edges = jnp.flatnonzero(topology.can_flip_edges(mesh) & mesh.is_unique)[::250][:100]
+    return Program(topology.flip_by_id, (mesh, edges, jnp.ones(len(edges), bool)))
 
 
 # RL environments
 
 
-def rejax_replay():
-    from gymnax.environments import spaces
-    from rejax.buffers import Minibatch, ReplayBuffer
+def _jaxmarl(name, games):
+    import jaxmarl
 
-    empty = ReplayBuffer.empty(131_072, spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,)))
-    seen, following = normal(2, 256, 64, 17)
-    steps = Minibatch(
-        obs=seen,
-        action=normal(256, 64, 6),
-        reward=normal(256, 64),
-        done=normal(256, 64) > 2,
-        next_obs=following,
-    )
-
-    def fill(buffer, steps):
-        return lax.scan(lambda buffer, step: (buffer.extend(step), None), buffer, steps)[0]
-
-    return Program(fill, (empty, steps))
+    game, keys = jaxmarl.make(name), random_keys(games)
+    _, states = jax.jit(jax.vmap(game.reset))(keys)
+    actions = {agent: integers(0, game.action_space(agent).n, games) for agent in game.agents}
+    return Program(jax.vmap(game.step), (keys, states, actions))
 
 
-def gymnasium_blackjack():
-    from gymnasium.envs.tabular.blackjack import BlackjackFunctional
-
-    game, keys = BlackjackFunctional(), random_keys(4096)
-    states = jax.jit(jax.vmap(game.initial))(keys)
-    return Program(jax.vmap(game.transition), (states, integers(0, 2, 4096), keys))
+def jaxmarl_overcooked():
+    return _jaxmarl("overcooked", 1024)
 
 
-def mapox_find_return():
-    import mapox
-
-    game, _ = mapox.EnvironmentFactory().create_env(mapox.FindReturnConfig(num_agents=2), length=512)
-    states, _ = jax.jit(jax.vmap(game.reset))(random_keys(512))
-    return Program(jax.vmap(game.step), (states, integers(0, 4, 512, 2), random_keys(512)))
+def jaxmarl_coins():
+    return _jaxmarl("coin_game", 4096)
 
 
-def ludax_hex():
-    import ludax
-    from ludax import games
+def octax_brix():
+    from octax.environments import create_environment
 
-    game = ludax.LudaxEnvironment(game_str=games.hex)
-    states = jax.jit(jax.vmap(game.init))(random_keys(2048))
-    return Program(jax.vmap(game.step), (states, integers(0, states.legal_action_mask.shape[1], 2048)))
+    game, _ = create_environment("brix")
+    states = jax.jit(jax.vmap(game.reset))(random_keys(256))[0]
+    return Program(jax.vmap(game.step), (states, integers(0, game.num_actions, 256)))
 
 
 # Probabilistic programming
 
 
-def numpyro_ensemble():
-    from numpyro.infer import AIES
-
-    kernel = AIES(potential_fn=lambda x: (x**2).sum() / 2)
-
-    def sample(state):
-        return lax.scan(lambda state, _: (kernel.sample(state, (), {}), state.z), state, length=20)[1]
-
-    return Program(sample, (kernel.init(random_keys(256), 0, normal(256, 64), (), {}),))
-
-
-def numpyro_covariances():
+def numpyro_wishart():
     from numpyro import distributions
 
-    constrain = distributions.biject_to(distributions.constraints.positive_definite)
-    return Program(lambda draws: constrain(draws), (0.1 * normal(1000, 528),))
+    def sample(key, scale):
+        return distributions.Wishart(40.0, scale_tril=scale).sample(key, (1000,))
+
+    return Program(sample, (jax.random.key(0), jnp.eye(32)))
 
 
-def hyperiax_ancestors():
-    import hyperiax
+def smcx_filter():
+    import smcx
 
-    @hyperiax.up(reads_children=("value",), writes=("value",))
-    def average(node, children, params):
-        return {"value": children.value.mean(0)}
+    def track(key, seen):
+        return smcx.bootstrap_filter(
+            key,
+            lambda key, count: jax.random.normal(key, (count, 4)),
+            lambda key, x: 0.9 * x + 0.3 * jax.random.normal(key, x.shape),
+            lambda y, x: -((y - x) ** 2).sum() / 2,
+            seen,
+            2000,
+        )
 
-    topology = hyperiax.symmetric_topology(depth=14, degree=2)
-    tree = hyperiax.Tree.empty(topology, {"value": (32,)}).at[topology.is_leaf].set(value=normal(2**14, 32))
-    return Program(lambda tree: average(tree).value, (tree,))
-
-
-def flowjax_sample():
-    import equinox
-    from flowjax import distributions, flows
-
-    base = distributions.Normal(jnp.zeros(16))
-    flow = flows.masked_autoregressive_flow(jax.random.key(0), base_dist=base, flow_layers=4)
-    weights, rest = equinox.partition(flow, equinox.is_array)
-    return Program(
-        lambda weights, key: equinox.combine(weights, rest).sample(key, (1000,)), (weights, jax.random.key(1))
-    )
+    return Program(track, (jax.random.key(0), normal(100, 4)))
 
 
 # Solvers
 
 
-def orthax_product():
-    from orthax import legendre
+def matfree_cholesky():
+    from matfree import low_rank
 
-    return Program(jax.vmap(legendre.legmul), (normal(1024, 32), normal(1024, 32)))
-
-
-def ott_north_west():
-    from ott.geometry.pointcloud import PointCloud
-    from ott.problems.linear.linear_problem import LinearProblem
-    from ott.solvers.linear import univariate
-
-    def costs(x, y):
-        return univariate.north_west_solver(LinearProblem(PointCloud(x, y))).ot_costs
-
-    return Program(costs, (normal(512, 16), normal(400, 16)))
+    factor = normal(2000, 200)
+    factorise = low_rank.cholesky_partial_pivot(lambda i, j, matrix: matrix[i, j], nrows=2000, rank=100)
+    return Program(factorise, (factor @ factor.T,))
 
 
-def ott_sinkhorn():
-    from ott.geometry.pointcloud import PointCloud
-    from ott.solvers import linear
+def linrax_simplex():
+    import linrax
 
-    return Program(
-        lambda x, y: linear.solve(PointCloud(x, y)).reg_ot_cost, (normal(500, 3), 1 + normal(500, 3))
-    )
+    solve = jax.vmap(lambda costs, matrix, limits: linrax.linprog(costs, matrix, limits)[0].x)
+    return Program(solve, (normal(256, 20), jnp.abs(normal(256, 15, 20)), 1 + jnp.abs(normal(256, 15))))
 
 
 # Neural networks
 
 
-def e3x_reflection():
-    import e3x
+def attnax_decode():
+    import attnax
+    from flax import nnx
 
-    return Program(lambda features: e3x.nn.reflect(features), (normal(4000, 1, 16, 32),))
+    graph, weights = nnx.split(attnax.MultiHeadAttention(nnx.Rngs(0), num_heads=8, in_features=512))
+
+    def decode(weights, keys, values, token):
+        past = attnax.KVLayerCache(keys, values, 512)
+        output, past = nnx.merge(graph, weights)(token, kv_cache=past, deterministic=True)
+        return output, past.keys, past.values
+
+    return Program(decode, (weights, *normal(2, 4, 8, 1024, 64), normal(4, 1, 512)))
 
 
-def e3x_neighbor_sum():
-    import e3x
+def attnax_prefill():
+    from attnax import cache
+
+    def write(keys, values, new_keys, new_values):
+        past = cache.update_kv_layer_cache(cache.KVLayerCache(keys, values, 256), new_keys, new_values, 256)
+        return past.keys, past.values
+
+    return Program(write, (*normal(2, 4, 8, 1024, 64), *normal(2, 4, 8, 128, 64)))
+
+
+def ion_sage():
+    from ion import gnn
+
+    layer = gnn.SAGEConv(64, 64, aggregate="max", key=jax.random.key(0))
+    graph = normal(10_000, 64), *integers(0, 10_000, 2, 100_000)
+    return Program(lambda layer, *graph: layer(*graph), (layer, *graph))
+
+
+def ion_readout():
+    from ion import gnn
 
     return Program(
-        lambda messages, atoms: e3x.ops.indexed_sum(messages, dst_idx=atoms, num_segments=1000),
-        (normal(20_000, 1, 9, 32), jnp.sort(integers(0, 1000, 20_000))),
+        lambda nodes, graphs: gnn.mean_pool(nodes, graphs, 512),
+        (normal(15_000, 256), jnp.sort(integers(0, 512, 15_000))),
     )
-
-
-def cax_sample_pool():
-    from cax.nn.pool import Pool
-
-    def refresh(pool, key):
-        slots, batch = pool.sample(key, batch_size=8)
-        return pool.update(slots, jnp.tanh(batch))
-
-    return Program(refresh, (Pool.create(normal(256, 32, 32, 16)), random_keys(1)[0]))
-
-
-def haiku_classifier():
-    import haiku
-    import optax
-
-    network = haiku.without_apply_rng(haiku.transform(lambda x: haiku.nets.MLP([300, 100, 10])(x)))
-
-    def loss(weights, images, labels):
-        return optax.softmax_cross_entropy_with_integer_labels(network.apply(weights, images), labels).mean()
-
-    images = normal(512, 784)
-    return Program(jax.grad(loss), (network.init(random_keys(1)[0], images), images, integers(0, 10, 512)))

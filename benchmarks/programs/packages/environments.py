@@ -163,3 +163,48 @@ def xminigrid_door_key():
     game, params = xminigrid.make("MiniGrid-DoorKey-16x16")
     states = jax.jit(jax.vmap(game.reset, (None, 0)))(params, random_keys(512))
     return Program(jax.vmap(lambda *a: game.step(params, *a)), (states, integers(0, 6, 512)))
+
+
+def rejax_replay():
+    from gymnax.environments import spaces
+    from rejax.buffers import Minibatch, ReplayBuffer
+
+    empty = ReplayBuffer.empty(131_072, spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,)))
+    seen, following = normal(2, 256, 64, 17)
+    steps = Minibatch(
+        obs=seen,
+        action=normal(256, 64, 6),
+        reward=normal(256, 64),
+        done=normal(256, 64) > 2,
+        next_obs=following,
+    )
+
+    def fill(buffer, steps):
+        return lax.scan(lambda buffer, step: (buffer.extend(step), None), buffer, steps)[0]
+
+    return Program(fill, (empty, steps))
+
+
+def gymnasium_blackjack():
+    from gymnasium.envs.tabular.blackjack import BlackjackFunctional
+
+    game, keys = BlackjackFunctional(), random_keys(4096)
+    states = jax.jit(jax.vmap(game.initial))(keys)
+    return Program(jax.vmap(game.transition), (states, integers(0, 2, 4096), keys))
+
+
+def mapox_find_return():
+    import mapox
+
+    game, _ = mapox.EnvironmentFactory().create_env(mapox.FindReturnConfig(num_agents=2), length=512)
+    states, _ = jax.jit(jax.vmap(game.reset))(random_keys(512))
+    return Program(jax.vmap(game.step), (states, integers(0, 4, 512, 2), random_keys(512)))
+
+
+def ludax_hex():
+    import ludax
+    from ludax import games
+
+    game = ludax.LudaxEnvironment(game_str=games.hex)
+    states = jax.jit(jax.vmap(game.init))(random_keys(2048))
+    return Program(jax.vmap(game.step), (states, integers(0, states.legal_action_mask.shape[1], 2048)))

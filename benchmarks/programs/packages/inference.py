@@ -104,3 +104,45 @@ def tinygp_likelihood():
         return tinygp.GaussianProcess(kernel, times, diag=0.1, assume_sorted=True).log_probability(values)
 
     return Program(jax.grad(likelihood), (1.5, jnp.linspace(0, 100, 2000), normal(2000)))
+
+
+def numpyro_ensemble():
+    from numpyro.infer import AIES
+
+    kernel = AIES(potential_fn=lambda x: (x**2).sum() / 2)
+
+    def sample(state):
+        return lax.scan(lambda state, _: (kernel.sample(state, (), {}), state.z), state, length=20)[1]
+
+    return Program(sample, (kernel.init(random_keys(256), 0, normal(256, 64), (), {}),))
+
+
+def numpyro_covariances():
+    from numpyro import distributions
+
+    constrain = distributions.biject_to(distributions.constraints.positive_definite)
+    return Program(lambda draws: constrain(draws), (0.1 * normal(1000, 528),))
+
+
+def hyperiax_ancestors():
+    import hyperiax
+
+    @hyperiax.up(reads_children=("value",), writes=("value",))
+    def average(node, children, params):
+        return {"value": children.value.mean(0)}
+
+    topology = hyperiax.symmetric_topology(depth=14, degree=2)
+    tree = hyperiax.Tree.empty(topology, {"value": (32,)}).at[topology.is_leaf].set(value=normal(2**14, 32))
+    return Program(lambda tree: average(tree).value, (tree,))
+
+
+def flowjax_sample():
+    import equinox
+    from flowjax import distributions, flows
+
+    base = distributions.Normal(jnp.zeros(16))
+    flow = flows.masked_autoregressive_flow(jax.random.key(0), base_dist=base, flow_layers=4)
+    weights, rest = equinox.partition(flow, equinox.is_array)
+    return Program(
+        lambda weights, key: equinox.combine(weights, rest).sample(key, (1000,)), (weights, jax.random.key(1))
+    )

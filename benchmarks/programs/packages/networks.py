@@ -91,3 +91,41 @@ def optax_ctc():
         return optax.ctc_loss(logits, jnp.zeros(logits.shape[:2]), labels, jnp.zeros(labels.shape)).sum()
 
     return Program(jax.grad(loss), (normal(8, 200, 32), integers(1, 32, 8, 30)))
+
+
+def e3x_reflection():
+    import e3x
+
+    return Program(lambda features: e3x.nn.reflect(features), (normal(4000, 1, 16, 32),))
+
+
+def e3x_neighbor_sum():
+    import e3x
+
+    return Program(
+        lambda messages, atoms: e3x.ops.indexed_sum(messages, dst_idx=atoms, num_segments=1000),
+        (normal(20_000, 1, 9, 32), jnp.sort(integers(0, 1000, 20_000))),
+    )
+
+
+def cax_sample_pool():
+    from cax.nn.pool import Pool
+
+    def refresh(pool, key):
+        slots, batch = pool.sample(key, batch_size=8)
+        return pool.update(slots, jnp.tanh(batch))
+
+    return Program(refresh, (Pool.create(normal(256, 32, 32, 16)), random_keys(1)[0]))
+
+
+def haiku_classifier():
+    import haiku
+    import optax
+
+    network = haiku.without_apply_rng(haiku.transform(lambda x: haiku.nets.MLP([300, 100, 10])(x)))
+
+    def loss(weights, images, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(network.apply(weights, images), labels).mean()
+
+    images = normal(512, 784)
+    return Program(jax.grad(loss), (network.init(random_keys(1)[0], images), images, integers(0, 10, 512)))

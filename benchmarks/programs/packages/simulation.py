@@ -6,6 +6,7 @@ import importlib.resources
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks.programs import Program, normal
 from benchmarks.programs.packages import random_keys
@@ -152,3 +153,40 @@ def xlb_collision():
         return collide(f, equilibrium(density, velocity), density, velocity, 1.5)
 
     return Program(step, (0.04 + 0.001 * normal(27, 32, 32, 32),))
+
+
+def cax_langton():
+    from cax.cs.langton_ant import LangtonAnt, LangtonAntState
+    from flax import nnx
+
+    ant = nnx.split(LangtonAnt(turns=LangtonAnt.turns_from_rule_string("RL")))
+    start = LangtonAntState(grid=jnp.zeros((64, 64, 1)), position=jnp.array([32, 32]), direction=jnp.array(0))
+    return Program(
+        lambda state: nnx.merge(*ant, copy=True)(state, num_steps=1000, return_states=True), (start,)
+    )
+
+
+def jaxpme_charges():
+    from jaxpme import mesh
+
+    weights, spread, _ = mesh.lagrange()
+
+    def density(charges, positions, inverse_cell):
+        return spread(charges, weights(inverse_cell, positions, jnp.ones((64, 64, 64))))
+
+    return Program(density, (normal(10_000), 30 * normal(10_000, 3) % 30, jnp.eye(3) / 30))
+
+
+def hj_reachability_tube():
+    import hj_reachability as hj
+
+    box = hj.sets.Box(np.array([-6.0, -10.0, 0.0]), np.array([20.0, 10.0, 2 * np.pi]))
+    grid = hj.Grid.from_lattice_parameters_and_boundary_conditions(box, (51, 40, 50), periodic_dims=2)
+    settings = hj.SolverSettings.with_accuracy(
+        "very_high", hamiltonian_postprocessor=hj.solver.backwards_reachable_tube
+    )
+
+    def step(grid, values):
+        return hj.step(settings, hj.systems.Air3d(), grid, 0.0, values, -0.02, progress_bar=False)
+
+    return Program(step, (grid, jnp.linalg.norm(grid.states[..., :2], axis=-1) - 5))

@@ -170,3 +170,29 @@ def tridiax_stone():
 
 def tridiax_divide():
     return _tridiagonal("divide_conquer_solve", 256)
+
+
+def orthax_product():
+    from orthax import legendre
+
+    return Program(jax.vmap(legendre.legmul), (normal(1024, 32), normal(1024, 32)))
+
+
+def ott_north_west():
+    from ott.geometry.pointcloud import PointCloud
+    from ott.problems.linear.linear_problem import LinearProblem
+    from ott.solvers.linear import univariate
+
+    def costs(x, y):
+        return univariate.north_west_solver(LinearProblem(PointCloud(x, y))).ot_costs
+
+    return Program(costs, (normal(512, 16), normal(400, 16)))
+
+
+def ott_sinkhorn():
+    from ott.geometry.pointcloud import PointCloud
+    from ott.solvers import linear
+
+    return Program(
+        lambda x, y: linear.solve(PointCloud(x, y)).reg_ot_cost, (normal(500, 3), 1 + normal(500, 3))
+    )
