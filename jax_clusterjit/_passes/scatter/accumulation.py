@@ -12,7 +12,7 @@ from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.context import is_plain_array
-from jax_clusterjit._passes.scatter import dataflow
+from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.fence import fence, fence_p
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import Update, has_static_shape, shape_of, size_of
@@ -35,9 +35,11 @@ def accumulate_in_place(eqn: JaxprEqn, context: Context, judge: Judge) -> Replac
     for side in (1, 0) if signs[1] > 0 else (1,):
         term, factor = _split_factor(eqn.invars[side], context)
         updates = _sparse_sum(term, context)
+        # XLA does a plain sum itself, but too late for the rules that spare a loop its copies.
         is_plain_sum = eqn.primitive.name != "sub" and factor is None
-        if updates and is_plain_sum and not any(update.is_scatter and update.is_set for update in updates):
-            continue  # XLA does this one itself.
+        is_left = is_plain_sum and not (judge.on_cpu and cost.trips(context) > 1)
+        if updates and is_left and not any(update.is_scatter and update.is_set for update in updates):
+            continue
         if not updates:
             continue
         may_diverge = _may_diverge(factor, updates, context)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
+from jax_clusterjit._ir.inspection import runs
 from jax_clusterjit._passes.scatter.update import UPDATES, has_static_shape, shape_of, size_of
 
 ELEMENTWISE = _numpy.names_with(_numpy.Trait.ELEMENTWISE) | {"pvary"}
@@ -188,6 +189,50 @@ def is_small_reader(eqn: JaxprEqn, array: Atom) -> bool:
     return bool(results) and 4 * sum(map(size_of, results)) <= size_of(array)
 
 
+def overwritten(eqn: JaxprEqn) -> list[Atom]:
+    """The operands that ``eqn`` may change in place."""
+    return [eqn.invars[place] for place in reused_operands(eqn).values()]
+
+
+def reused_operands(eqn: JaxprEqn) -> dict[int, int]:
+    """For each result of an update, or of a loop or branch with one, the operand whose buffer it may take."""
+    name = eqn.primitive.name
+    if name in UPDATES:
+        return {0: 0}
+    if name not in LOOPS | {"cond"} or not runs(eqn, UPDATES):
+        return {}
+    if name in LOOPS:
+        first = len(eqn.invars) - len(eqn.outvars) if name == "while" else _compat.scan_arity(eqn)[0]
+        return {number: first + number for number, (old, new) in enumerate(carries(eqn)) if new is not old}
+    found: dict[int, int] = {}
+    for number, sources in enumerate(zip(*map(_sources, eqn.params["branches"]), strict=True)):
+        places = [1 + given for given, _ in sources if given is not None]
+        arrays = {id(eqn.invars[place]) for place in places}
+        is_new = arrays.isdisjoint(id(eqn.invars[place]) for place in found.values())
+        if (
+            len(places) == len(sources)
+            and len(arrays) == 1
+            and is_new
+            and any(is_changed for _, is_changed in sources)
+        ):
+            found[number] = places[0]
+    return found
+
+
+@_compat.weakref_lru_cache
+def _sources(branch: ClosedJaxpr) -> list[tuple[int | None, bool]]:
+    """For each result, the input whose buffer it may take, and whether it is changed on the way."""
+    inputs = {var: (number, False) for number, var in enumerate(branch.jaxpr.invars)}
+    for eqn in branch.eqns:
+        for number, place in reused_operands(eqn).items():
+            if isinstance(array := eqn.invars[place], Var) and array in inputs:
+                inputs[eqn.outvars[number]] = inputs[array][0], True
+    return [
+        inputs.get(atom, (None, True)) if isinstance(atom, Var) else (None, True)
+        for atom in branch.jaxpr.outvars
+    ]
+
+
 def flows_only_into(eqn: JaxprEqn, sink: JaxprEqn, context: Context) -> bool:
     """Whether all that is computed from ``eqn`` is computed on the way to ``sink``."""
     pending, seen = [eqn], {id(sink)}
@@ -277,6 +322,31 @@ def strip(atom: Atom, names: frozenset[str], context: Context) -> Atom:
     while (eqn := context.producer(atom)) and eqn.primitive.name in names:
         atom = eqn.invars[eqn.outvars.index(atom)]  # pyright: ignore[reportArgumentType]
     return atom
+
+
+def unbroadcast(atom: Atom, context: Context) -> tuple[Atom, dict[int, int]]:
+    """The array before any broadcast, and for each axis along which ``atom`` varies, its own axis."""
+    axes = {axis: axis for axis in _long_axes(atom)}
+    while (eqn := context.producer(atom)) and eqn.primitive.name in RESHAPES | {"pvary"}:
+        source, inners = eqn.invars[0], _long_axes(eqn.invars[0])
+        if eqn.primitive.name == "broadcast_in_dim":
+            outers = [int(eqn.params["broadcast_dimensions"][inner]) for inner in inners]
+        elif (eqn.primitive.name == "pvary" or keeps_order(eqn)) and extents(source) == extents(atom):
+            outers = _long_axes(atom)
+        else:
+            break
+        kept = dict(zip(outers, inners, strict=True))
+        atom, axes = source, {axis: kept[own] for axis, own in axes.items() if own in kept}
+    return atom, axes
+
+
+def _long_axes(atom: Atom) -> list[int]:
+    return [axis for axis, size in enumerate(shape_of(atom)) if size != 1]
+
+
+def extents(atom: Atom) -> list[int]:
+    """The shape without its axes of size one."""
+    return [size for size in shape_of(atom) if size != 1]
 
 
 def uniform_value(atom: Atom, context: Context) -> complex | None:

@@ -69,11 +69,7 @@ def flatten_indices(update: Update, context: Context, judge: Judge) -> Replaceme
     }
 
     def compute(array: Array, values: Array, indices: Array) -> Array:
-        starts, written = update.starts([indices])
-        starts |= {
-            axis: lax.broadcasted_iota(jnp.int32, update.batch, lane) for axis, lane in update.lanes.items()
-        }
-        flat = sum(starts[axis] * math.prod(update.shape[axis + 1 : rank]) for axis in axes)
+        flat, written = update.rows(indices)
         flat = jnp.where(written, flat, -1).reshape(-1, 1)
         values = update.windows(values).reshape(-1, *update.window[rank:])
         result = update.apply(array.reshape(rows, *rest), values, flat, dimension_numbers=dnums, **params)

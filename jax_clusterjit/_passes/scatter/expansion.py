@@ -19,10 +19,7 @@ def _write_windows(update: Update, operand: Array, values: Array, indices: Array
     if size_of(update.values) == 0 or size_of(update.operand) == 0:
         return operand
     operand, values, indices = _compat.vary_together(operand, values, indices)
-    starts, written = update.starts([indices])
-    starts |= {
-        axis: lax.broadcasted_iota(jnp.int32, update.batch, lane) for axis, lane in update.lanes.items()
-    }
+    starts, written = update.corners(indices)
     dtype = jnp.result_type(jnp.int32, *starts.values())
 
     def write(array: Array, step: tuple[Array, dict[int, Array], Array]) -> tuple[Array, None]:

@@ -61,20 +61,23 @@ class Judge:
 
     def needs_copy(self, update: Update, context: Context) -> bool:
         """Whether a whole pass must fill a buffer before ``update`` can write into it."""
-        operand = update.operand
-        if isinstance(operand, Literal) or context.is_output(operand):
-            return True
+        return not self.may_overwrite(update.operand, update.eqn, context)
+
+    def may_overwrite(self, array: Atom, writer: JaxprEqn, context: Context) -> bool:
+        """Whether ``array`` is in a buffer that nothing needs after ``writer``."""
+        if isinstance(array, Literal) or context.is_output(array):
+            return False
         if any(
-            eqn.primitive.name not in dataflow.READS and context.position(eqn) > context.position(update.eqn)
-            for eqn in context.consumers(operand)
+            eqn.primitive.name not in dataflow.READS and context.position(eqn) > context.position(writer)
+            for eqn in context.consumers(array)
         ):
-            return True
-        if producer := context.producer(operand):
-            return producer.primitive.name in dataflow.FUSIBLE - {"reshape", "squeeze"}
-        number = context.input_number(operand)
+            return False
+        if producer := context.producer(array):
+            return producer.primitive.name not in dataflow.FUSIBLE - {"reshape", "squeeze"}
+        number = context.input_number(array)
         if number is None or context.caller is None:
-            return number is None or number in self._target.read_only
-        return context.caller.primitive.name in LOOPS and dataflow.carry_number(operand, context) is None
+            return number is not None and number not in self._target.read_only
+        return context.caller.primitive.name not in LOOPS or dataflow.carry_number(array, context) is not None
 
     def is_read_only(self, atom: Atom, context: Context) -> bool:
         """Whether ``atom`` is an argument of the program that was not donated."""

@@ -15,7 +15,7 @@ from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._ir.retracing import select_lanes, while_operands
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import Update, shape_of
+from jax_clusterjit._passes.scatter.update import Update
 
 # The value that leaves an integer as it is. No float has one, since XLA's arithmetic flushes subnormals.
 _NEUTRAL = {"scatter-add": 0, "scatter-sub": 0, "scatter-mul": 1}
@@ -116,14 +116,14 @@ def _undo_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement |
     if len(eqn.invars) != 3:
         return None
     for case, (old, new) in enumerate([eqn.invars[1:], eqn.invars[:0:-1]]):
-        guard = _Guard(*_unbroadcast(eqn.invars[0], context), case, cases=2)
+        guard = _Guard(*dataflow.unbroadcast(eqn.invars[0], context), case, cases=2)
         updates = updates_between(old, new, context)
-        if updates and all(_masks_whole_windows(update, guard.axes) for update in updates):
+        if updates and all(_masks_whole_windows(update, guard.axes) or not guard.axes for update in updates):
             chain = {id(eqn), *(id(update.eqn) for update in updates)}
             copies = sum(_outlives(array, chain, context) for array in (old, *(u.result for u in updates)))
             if not judge.accepts("undo_the_update", updates, judge.model.undoing(updates, copies), context):
                 return None
-            indices = [update.index_atoms[0] for update in updates]
+            indices = [atom for update in updates for atom in update.index_atoms]
             return Replacement(functools.partial(_restore, updates, guard), [old, new, guard.which, *indices])
     return None
 
@@ -137,9 +137,16 @@ def _outlives(array: Atom, chain: set[int], context: Context) -> bool:
 def _restore(
     updates: list[Update], guard: _Guard, old: Array, new: Array, which: Array, *indices: Array
 ) -> Array:
-    for update, index_array in zip(updates, indices, strict=True):
-        kept = _masked_indices(update, [guard.mask(which)], [index_array])
-        new = lax.scatter(new, kept, update.read(old, index_array), update.dnums, mode="drop")
+    remaining = iter(indices)
+    for update in updates:
+        own, (mask, axes) = [next(remaining) for _ in update.index_atoms], guard.mask(which)
+        saved = update.read(old, *own)
+        if _masks_whole_windows(update, axes):
+            new = lax.scatter(
+                new, _masked_indices(update, [(mask, axes)], own), saved, update.dnums, mode="drop"
+            )
+        else:
+            new = update.overwrite(new, jnp.where(mask.reshape(()), saved, update.read(new, *own)), *own)
     return new
 
 
@@ -173,7 +180,7 @@ def _peel(atom: Atom, context: Context, depth: int = 0) -> tuple[Atom, list[_Gua
         return base, [*before, (update, [])]
     if eqn.primitive.name != "select_n":
         return atom, []
-    which, axes = _unbroadcast(eqn.invars[0], context)
+    which, axes = dataflow.unbroadcast(eqn.invars[0], context)
     bases, chains = zip(*(_peel(case, context, depth + 1) for case in eqn.invars[1:]), strict=True)
     # The cases exclude each other, so their updates can be made one after another.
     chain = [
@@ -184,16 +191,6 @@ def _peel(atom: Atom, context: Context, depth: int = 0) -> tuple[Atom, list[_Gua
     if all(base is bases[0] for base in bases) and all(_can_mask(update, guards) for update, guards in chain):
         return bases[0], chain
     return atom, []
-
-
-def _unbroadcast(mask: Atom, context: Context) -> tuple[Atom, dict[int, int]]:
-    """The mask before any broadcast, and for each axis along which it varies, its own axis."""
-    axes = {axis: axis for axis in range(len(shape_of(mask)))}
-    while (eqn := context.producer(mask)) and eqn.primitive.name in ("broadcast_in_dim", "pvary"):
-        outers = eqn.params.get("broadcast_dimensions", range(len(shape_of(mask))))
-        kept = {int(outer): inner for inner, outer in enumerate(outers)}
-        mask, axes = eqn.invars[0], {axis: kept[own] for axis, own in axes.items() if own in kept}
-    return mask, {axis: own for axis, own in axes.items() if shape_of(mask)[own] != 1}
 
 
 def _can_mask(update: Update, guards: list[_Guard]) -> bool:

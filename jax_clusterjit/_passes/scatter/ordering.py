@@ -16,7 +16,7 @@ from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.bodies import LOOPS
 from jax_clusterjit._ir.context import is_plain_array, variables
-from jax_clusterjit._ir.retracing import split
+from jax_clusterjit._ir.retracing import bind, split
 from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.fence import fence, fence_p, fenced, unchanged
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
@@ -76,7 +76,7 @@ def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
     waits = collections.Counter(itertools.chain.from_iterable(followers))
 
     def priority(position: int) -> tuple[bool, int]:
-        return eqns[position].primitive.name in UPDATES, position
+        return bool(dataflow.overwritten(eqns[position])), position
 
     ready = sorted(priority(position) for position in range(len(eqns)) if not waits[position])
     order = []
@@ -95,8 +95,7 @@ def _reads_after_a_write(eqns: Sequence[JaxprEqn]) -> bool:
     for eqn in eqns:
         if not overwritten.isdisjoint(map(id, eqn.invars)):
             return True
-        if eqn.primitive.name in UPDATES:
-            overwritten.update(map(id, variables(eqn.invars[:1])))
+        overwritten.update(map(id, variables(dataflow.overwritten(eqn))))
     return False
 
 
@@ -129,9 +128,40 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
             count = 1 if judge.on_cpu and len(escaping) == len(readers) else len(update.operands)
             operands = [*update.operands, *(_used_result(eqn, context) for eqn in escaping)]
             plan[update.result] = Replacement(functools.partial(_update_after, update, count), operands)
+    for writer in context.bodies if judge.on_cpu and cost.trips(context) > 1 else ():
+        if reads := _reads_to_wait_for(writer, context, judge):
+            judge.record("reads_before_write", writer)
+            eqns = [eqn for eqns in reads.values() for eqn in eqns]
+            held.update({eqn.outvars[0]: eqn for eqn in eqns if eqn.primitive.name in _FUSED_READS})
+            operands = [*writer.invars, *(_used_result(eqn, context) for eqn in eqns)]
+            plan[writer.outvars[0]] = Replacement(functools.partial(_run_after, writer, [*reads]), operands)
     for var, eqn in held.items():
         plan[var] = fenced(plan.get(var) or unchanged(eqn))
     return plan
+
+
+def _reads_to_wait_for(writer: JaxprEqn, context: Context, judge: Judge) -> dict[int, list[JaxprEqn]]:
+    """For each operand that a loop or a branch could then overwrite, its other readers."""
+    found = {}
+    for array in dataflow.overwritten(writer):
+        readers = [eqn for eqn in context.consumers(array) if eqn is not writer]
+        if (
+            readers
+            and is_plain_array(array.aval)
+            and context.consumers(array)[-1] is writer
+            and judge.may_overwrite(array, writer, context)
+            and all(dataflow.is_small_reader(eqn, array) for eqn in readers)
+            and not all(dataflow.flows_only_into(eqn, writer, context) for eqn in readers)
+            and judge.would_accept([array], cost.updates.ordering_a_loop(array, readers), context)
+        ):
+            found[writer.invars.index(array)] = readers
+    return {} if writer.effects else found
+
+
+def _run_after(writer: JaxprEqn, numbers: list[int], *operands: Array) -> list[Array]:
+    own, reads = split(operands, len(writer.invars))
+    waiting = dict(zip(numbers, fence_p.bind(*(own[number] for number in numbers), *reads), strict=False))
+    return bind(writer, *(waiting.get(number, operand) for number, operand in enumerate(own)))
 
 
 def plan_held_reads(context: Context, judge: Judge) -> Plan:

@@ -13,6 +13,7 @@ from jax_clusterjit._ir.inspection import equations
 from jax_clusterjit._options import ScatterMode
 from jax_clusterjit._passes.scatter import (
     accumulation,
+    branches,
     chains,
     dynamic,
     expansion,
@@ -20,6 +21,7 @@ from jax_clusterjit._passes.scatter import (
     halos,
     in_place,
     kernels,
+    marks,
     masking,
     narrow_floats,
     normal_form,
@@ -27,6 +29,7 @@ from jax_clusterjit._passes.scatter import (
     pulling,
     routines,
     shared_pads,
+    stacks,
     streaming,
     unrolling,
 )
@@ -134,9 +137,11 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         return [normalize, *if_updates(*removing), report]
     return [
         normalize,
+        on_equations(marks.select_to_update)._replace(finish=stacks.drop_unread),
+        *if_updates(on_equations(marks.read_back)),
         *([] if target.exported else [on_jaxprs(plan_blocks)]),
         on_equations(normal_form.gather_to_slice),
-        *if_updates(on_jaxprs(folding.plan_folds), *removing),
+        *if_updates(on_jaxprs(folding.plan_folds), on_equations(branches.choice_to_select), *removing),
         on_jaxprs(plan_stencils),
         *if_updates(
             on_updates(pulling.pull_values),
@@ -149,6 +154,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
             on_updates(ordering.hold_values),
             on_updates(in_place.write_in_place),
             on_updates(ordering.hold_result),
+            on_equations(branches.branches_to_loops),
             *reordering,
             on_updates(dynamic.scatter_to_slice),
             on_updates(dynamic.flatten_indices),

@@ -48,6 +48,12 @@ def bytes_in(atom: Any) -> int:
     return size_of(atom) * atom.aval.dtype.itemsize
 
 
+def zeros_like(atom: Any, order: Sequence[int] | None = None) -> Array:
+    """Zeros of the type of ``atom``, with its axes in that ``order``."""
+    shape = shape_of(atom) if order is None else [shape_of(atom)[axis] for axis in order]
+    return _compat.match_type(jnp.zeros(shape, dtype_of(atom)), atom.aval)
+
+
 def has_static_shape(atom: Any) -> bool:
     return isinstance(atom.aval, jax.core.ShapedArray) and all(isinstance(n, int) for n in atom.aval.shape)
 
@@ -187,6 +193,20 @@ class Update:
             starts[axis] = start.astype(jnp.int32 if max(self.shape) < 2**31 else column.dtype)
             written = written if self.clips else written & (start == column)
         return starts, written
+
+    def corners(self, indices: Array) -> tuple[dict[int, Array], Array]:
+        """`starts` of a scatter, and the lane of each window too."""
+        starts, written = self.starts([indices])
+        lanes = {axis: lax.broadcasted_iota(jnp.int32, self.batch, lane) for axis, lane in self.lanes.items()}
+        return starts | lanes, written
+
+    def rows(self, indices: Array) -> tuple[Array, Array]:
+        """The same as vectors, with the axes of the `corners` flattened into one."""
+        corners, written = self.corners(indices)
+        flat = functools.reduce(
+            lambda flat, axis: flat * self.shape[axis] + corners[axis], sorted(corners), 0
+        )
+        return jnp.ravel(flat), written.ravel()
 
     def combine(self, old: Array, new: Array) -> Array:
         """What an element becomes, for arrays of elements."""

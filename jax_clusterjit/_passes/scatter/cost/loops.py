@@ -1,7 +1,7 @@
 """Estimates for the rules that change a whole loop."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -28,6 +28,14 @@ def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
     """A stencil's pass and the copy after it, against the pass alone. The body is compiled twice."""
     stream = sum(STREAM * bytes_in(carry) for carry in carries)
     return Estimate(2.5 * stream, 1.5 * stream + (500 if len(body.eqns) <= 400 else math.inf))
+
+
+def branching(cond: JaxprEqn, arrays: Sequence[Atom]) -> Estimate:
+    """Before JAX 0.12, XLA copies these into a branch and out again, unless one of two does nothing."""
+    branches = cond.params["branches"]
+    busy = sum(bool(branch.eqns) for branch in branches)
+    is_copied = _compat.JAX_VERSION < (0, 12)
+    return Estimate(200 + is_copied * STREAM * sum(map(bytes_in, arrays)), 200 + 200 * busy)
 
 
 def one_kernel(loop: JaxprEqn) -> Estimate:
@@ -89,7 +97,7 @@ def _body_work(jaxpr: ClosedJaxpr) -> _Work:
     return _total(
         [
             *kernels,
-            *(_Work(0, 0, _SCALAR * size_of(var)) for var in costly if _extents(var)[1:]),
+            *(_Work(0, 0, _SCALAR * size_of(var)) for var in costly if dataflow.extents(var)[1:]),
         ]
     )
 
@@ -99,10 +107,6 @@ def _total(parts: Iterable[_Work], times: int = 1) -> _Work:
 
 
 def _pass_over(array: Atom, elements: int) -> _Work:
-    extents = _extents(array)
+    extents = dataflow.extents(array)
     weight = 1 if len(extents) < 2 else _MAYBE_SCALAR if extents[-1] >= _SHORT_AXIS else _SCALAR
     return _Work(1, elements, weight * elements)
-
-
-def _extents(array: Atom) -> list[int]:
-    return [size for size in shape_of(array) if size > 1]

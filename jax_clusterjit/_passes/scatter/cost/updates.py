@@ -152,9 +152,13 @@ def pulling(
 def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
     """Fences, and reads that no longer fuse, in place of a copy of the operand."""
     if not reads:  # With no read that outlives the write, XLA copies only sometimes.
-        return Estimate(pass_time(update), 5000.0)
+        return Estimate(pass_time(update), 500.0 if trips(context) > 1 else 5000.0)
     launch = 120.0 if trips(context) > 1 else WAKE_THREADS / 2  # Outside a loop, kernels run side by side.
     return Estimate(pass_time(update), _holding_reads(reads, launch))
+
+
+def ordering_a_loop(array: Atom, reads: Sequence[JaxprEqn]) -> Estimate:
+    return Estimate(STREAM * bytes_in(array), _holding_reads(reads, 120.0))
 
 
 def holding_reads(carry: Atom, reads: Sequence[JaxprEqn], context: Context) -> Estimate:

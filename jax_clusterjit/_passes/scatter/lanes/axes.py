@@ -10,7 +10,7 @@ from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir.bodies import bodies
 from jax_clusterjit._ir.retracing import while_operands
-from jax_clusterjit._passes.scatter import dataflow
+from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.routines import short_axes
 from jax_clusterjit._passes.scatter.update import UPDATES, VECTORISED, Update, dtype_of, shape_of, size_of
 
@@ -141,6 +141,13 @@ def _labels(eqn: JaxprEqn) -> Sequence[Iterable[Hashable | None]] | None:
 
     if name in SAME_AXES:
         return [range(len(shape)) for shape in shapes]
+    # XLA's library picks another zero than its loops do, and on JAX 0.10 it loses a NaN.
+    if (
+        name in ("reduce_max", "reduce_min")
+        and dtype_of(eqn.invars[0]).kind == "f"
+        and math.prod(first) >= cost.libraries.LIBRARY_ELEMENTS
+    ):
+        return None
     if name in ALONG:
         return without(named_axes(eqn))
     if name in ("slice", "dynamic_slice"):
@@ -161,8 +168,7 @@ def _labels(eqn: JaxprEqn) -> Sequence[Iterable[Hashable | None]] | None:
     if name == "dot_general" and short_axes.is_plain_product(eqn) and has_few_terms(eqn):
         return _product_labels(eqn)
     if name == "gather":
-        operand, indices, values = _indexed_labels(Update.undoing(eqn), writes=False)
-        return [operand, indices, values]
+        return _indexed_labels(Update.undoing(eqn), writes=False)
     if name in UPDATES and (update := Update.of(eqn)):
         operand, indices, values = _indexed_labels(update, writes=True)
         others = [indices, values] if update.is_scatter else [values, *[()] * len(first)]

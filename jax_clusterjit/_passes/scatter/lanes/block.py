@@ -170,7 +170,7 @@ def _sum(terms: Sequence[Array]) -> Array:
 
 def _first_extreme(beats: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
     """Its position. The first NaN beats all."""
-    best, position = terms[0], jnp.zeros(terms[0].shape, np.int32)
+    best, position = terms[0], jnp.zeros_like(terms[0], np.int32)
     for number, term in enumerate(terms[1:], 1):
         wins = beats(term, best) | (jnp.isnan(term) & ~jnp.isnan(best))
         best, position = jnp.where(wins, term, best), jnp.where(wins, number, position)

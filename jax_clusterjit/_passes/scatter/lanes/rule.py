@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,7 @@ from jax_clusterjit._passes.scatter.fence import fence
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.lanes.block import Block
 from jax_clusterjit._passes.scatter.lanes.region import Region, Step
-from jax_clusterjit._passes.scatter.update import UPDATES, bytes_in, dtype_of, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import UPDATES, bytes_in, shape_of, size_of, zeros_like
 
 
 def plan_blocks(context: Context, judge: Judge) -> Plan:
@@ -123,7 +122,7 @@ def _in_blocks(region: Region, size: int, context: Context) -> Replacement:
             start = jnp.minimum(number * size, region.count - size)
             return list(map(functools.partial(store, start), orders, wholes, run(start, operands)))
 
-        empty = [_zeros(var, order) for var, order in orders.items()]
+        empty = [zeros_like(var, order) for var, order in orders.items()]
         wholes = lax.fori_loop(0, math.ceil(region.count / size), step, empty)
         results = [
             lax.transpose(x, np.argsort(orders[var]).tolist()) for var, x in zip(orders, wholes, strict=True)
@@ -141,11 +140,6 @@ def _load(array: Array, start: Array, size: int, axis: int) -> Array:
 def _held(array: Array) -> Array:
     """A transpose that stands alone goes to a library, unless XLA makes one kernel of the loop around it."""
     return fence(array) if _compat.SPLITS_SMALL_LOOPS else array
-
-
-def _zeros(like: Any, order: Sequence[int]) -> Array:
-    zeros = jnp.zeros([shape_of(like)[axis] for axis in order], dtype_of(like))
-    return _compat.match_type(zeros, like.aval)
 
 
 def _stored_order(result: Var, context: Context) -> list[int]:
