@@ -13,6 +13,8 @@ from jax_clusterjit import _compat
 from jax_clusterjit._jit import Jitted, jit
 from jax_clusterjit._reports.program import Program, is_array
 
+_JITTED: Any = Jitted, _compat.PjitFunction
+
 
 class Subject(NamedTuple):
     """A `jit` function and its arguments."""
@@ -32,11 +34,13 @@ class Subject(NamedTuple):
             )
         if isinstance(fun, Jitted):
             return cls(fun, args, kwargs)
-        if inspect.ismethod(fun) and isinstance(fun.__func__, Jitted):
-            return cls(fun.__func__, (fun.__self__, *args), kwargs)
-        if isinstance(fun, functools.partial) and isinstance(fun.func, Jitted):
-            return cls(fun.func, (*fun.args, *args), fun.keywords | kwargs)
-        if info := getattr(fun, "_jit_info", None):
+        if inspect.ismethod(fun) and isinstance(fun.__func__, _JITTED):
+            return cls.of(fun.__func__, (fun.__self__, *args), kwargs)
+        if isinstance(fun, functools.partial) and isinstance(fun.func, _JITTED):
+            return cls.of(fun.func, (*fun.args, *args), fun.keywords | kwargs)
+        # By its type, since ``grad`` and ``vmap`` copy its attributes.
+        if type(fun) is _compat.PjitFunction:
+            info = _compat.jit_info(fun)
             static = {"static_argnums": info.static_argnums, "static_argnames": info.static_argnames}
             return cls(jit(vars(fun)["__wrapped__"], **static), args, kwargs)
         return cls._of_plain(fun, args, kwargs)

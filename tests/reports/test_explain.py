@@ -168,6 +168,12 @@ class Model:
         return x @ x
 
 
+class JaxModel:
+    @functools.partial(jax.jit, static_argnums=0)
+    def square(self, x):
+        return x @ x
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -176,10 +182,17 @@ class Model:
         (jax.jit(lambda x, how: getattr(jnp, how)(x, x), static_argnums=1), X, "dot"),
         (lambda tree: tree["f"](tree["x"], tree["x"]), {"f": jnp.dot, "x": X, "name": "text"}),
         (lambda x, n: jnp.linalg.matrix_power(x, n), X, 2),
+        (jax.vmap(jax.jit(lambda x: x @ x)), X[None]),
+        (JaxModel().square, X),
+        (jax.vmap(JaxModel().square), X[None]),
     ],
 )
 def test_each_kind_of_function(call):
     assert cj.explain(*call).cost.flops == PRODUCT
+
+
+def test_a_transformation_of_a_jitted_function_is_not_dropped():
+    assert "cos" in cj.explain(jax.grad(jax.jit(lambda x: jnp.sin(x))), 1.0).clusters[0].primitives
 
 
 def test_a_plain_function_is_traced_anew():
