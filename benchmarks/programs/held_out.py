@@ -151,22 +151,6 @@ def numpyro_wishart():
     return Program(sample, (jax.random.key(0), jnp.eye(32)))
 
 
-def smcx_filter():
-    import smcx
-
-    def track(key, seen):
-        return smcx.bootstrap_filter(
-            key,
-            lambda key, count: jax.random.normal(key, (count, 4)),
-            lambda key, x: 0.9 * x + 0.3 * jax.random.normal(key, x.shape),
-            lambda y, x: -((y - x) ** 2).sum() / 2,
-            seen,
-            2000,
-        )
-
-    return Program(track, (jax.random.key(0), normal(100, 4)))
-
-
 # Solvers
 
 
