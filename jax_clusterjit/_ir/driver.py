@@ -20,11 +20,12 @@ class Replacement(NamedTuple):
 
     ``compute`` is a JAX function of ``operands``, which may be any values defined earlier in the
     same jaxpr. It may also be a jaxpr, whose equations then keep their own source lines. Replacements
-    that share one function are traced once.
+    that share one function are traced once. After the outputs, it computes any ``later`` variables.
     """
 
     compute: Callable[..., Any] | ClosedJaxpr
     operands: Sequence[Atom]
+    later: Sequence[Var] = ()
 
     @classmethod
     def by(cls, *atoms: Atom) -> "Replacement":
@@ -105,15 +106,17 @@ class _Builder:
 
     def _splice(self, eqn: JaxprEqn, replacement: Replacement) -> None:
         compute, operands = replacement.compute, substitute(replacement.operands, self._replaced)
+        outputs = [*eqn.outvars, *replacement.later]
         if compute is _identity:
             results = operands
         elif isinstance(compute, ClosedJaxpr):
             results = self._copy(compute, operands, eqn, is_new=False)
         else:
-            given, wanted = (tuple(a.aval for a in atoms) for atoms in (replacement.operands, eqn.outvars))
-            body = self._trace(compute, given, wanted, eqn.primitive.multiple_results, eqn.ctx)
+            given, wanted = (tuple(a.aval for a in atoms) for atoms in (replacement.operands, outputs))
+            returns_many = eqn.primitive.multiple_results or bool(replacement.later)
+            body = self._trace(compute, given, wanted, returns_many, eqn.ctx)
             results = self._copy(body, operands, eqn, is_new=True)
-        self._replaced.update(zip(eqn.outvars, results, strict=True))
+        self._replaced.update(zip(outputs, results, strict=True))
 
     def _copy(self, body: ClosedJaxpr, operands: list[Atom], place: JaxprEqn, is_new: bool) -> list[Atom]:
         """Appends ``body`` where ``place`` was. New code takes its source line, and hides in no ``jit``."""

@@ -11,7 +11,7 @@ from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter import cost, dataflow, expansion
 from jax_clusterjit._passes.scatter.fence import fenced
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import UPDATES, Update
+from jax_clusterjit._passes.scatter.update import ANY_INDICES, UPDATES, Update
 
 
 def compare_with_iota(update: Update, context: Context, judge: Judge) -> Replacement | None:
@@ -62,17 +62,14 @@ def flatten_indices(update: Update, context: Context, judge: Judge) -> Replaceme
     if not judge.accepts("flatten_indices", [update], cost.updates.flat_indices(update), context):
         return None
     dnums = lax.ScatterDimensionNumbers(tuple(range(1, 1 + len(rest))), (0,), (0,))
-    params = {
-        "mode": lax.GatherScatterMode.FILL_OR_DROP,
-        "indices_are_sorted": False,
-        "unique_indices": False,
-    }
 
     def compute(array: Array, values: Array, indices: Array) -> Array:
         flat, written = update.rows(indices)
         flat = jnp.where(written, flat, -1).reshape(-1, 1)
         values = update.windows(values).reshape(-1, *update.window[rank:])
-        result = update.apply(array.reshape(rows, *rest), values, flat, dimension_numbers=dnums, **params)
+        result = update.apply(
+            array.reshape(rows, *rest), values, flat, dimension_numbers=dnums, **ANY_INDICES
+        )
         return result.reshape(update.shape)
 
     return Replacement(compute, update.operands)

@@ -15,7 +15,7 @@ from jax_clusterjit._ir.context import is_plain_array
 from jax_clusterjit._ir.retracing import select_lanes, while_operands
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.judge import Judge
-from jax_clusterjit._passes.scatter.update import Update
+from jax_clusterjit._passes.scatter.update import ANY_INDICES, Update
 
 # The value that leaves an integer as it is. No float has one, since XLA's arithmetic flushes subnormals.
 _NEUTRAL = {"scatter-add": 0, "scatter-sub": 0, "scatter-mul": 1}
@@ -215,8 +215,7 @@ def _apply_masked(
     index_arrays: list[Array],
 ) -> Array:
     if all(_masks_whole_windows(update, axes) for _, axes in masks):
-        indices, mode = _masked_indices(update, masks, index_arrays), lax.GatherScatterMode.FILL_OR_DROP
-        return update.apply(array, values, indices, mode=mode, indices_are_sorted=False, unique_indices=False)
+        return update.apply(array, values, _masked_indices(update, masks, index_arrays), **ANY_INDICES)
     own_axes = update.window_axes | {axis: update.batch_axes[lane] for axis, lane in update.lanes.items()}
     mask = _align(masks, own_axes, values.shape)
     if update.is_set or update.turns == 1:

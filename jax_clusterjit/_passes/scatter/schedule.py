@@ -24,6 +24,7 @@ from jax_clusterjit._passes.scatter import (
     marks,
     masking,
     narrow_floats,
+    nesting,
     normal_form,
     ordering,
     pulling,
@@ -138,7 +139,9 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
     return [
         normalize,
         on_equations(marks.select_to_update)._replace(finish=stacks.drop_unread),
-        *if_updates(on_equations(marks.read_back)),
+        *if_updates(
+            on_equations(marks.read_back), on_equations(nesting.scan_in_place), on_jaxprs(nesting.plan_layers)
+        ),
         *([] if target.exported else [on_jaxprs(plan_blocks)]),
         on_equations(normal_form.gather_to_slice),
         *if_updates(on_jaxprs(folding.plan_folds), on_equations(branches.choice_to_select), *removing),

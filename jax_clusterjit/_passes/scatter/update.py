@@ -28,6 +28,12 @@ _COMBINERS: dict[str, Callable[[Array, Array], Array]] = {
 }
 SCATTERS = frozenset({"scatter", *_COMBINERS})
 UPDATES = SCATTERS | {"dynamic_update_slice"}
+# The parameters of a scatter that promises nothing, and skips a window whose index is -1.
+ANY_INDICES = {
+    "mode": lax.GatherScatterMode.FILL_OR_DROP,
+    "indices_are_sorted": False,
+    "unique_indices": False,
+}
 # The types that a CPU computes in directly: booleans, integers, float32 and float64.
 VECTORISED = frozenset(map(np.dtype, "?bhiqBHIQfd"))
 

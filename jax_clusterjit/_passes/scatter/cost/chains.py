@@ -151,8 +151,14 @@ class _Tally:
         return {form: Estimate(before, after, extra) for form, after in afters.items()}
 
     def _select_slowdown(self) -> float:
-        if self.first.dtype.kind == "c":
-            return 30.0
+        if self.first.dtype.kind == "c":  # No form is vectorised, and a stencil's pads then cost most.
+            is_partial = sum(size_of(write.update.values) for write in self.writes) < size_of(
+                self.first.operand
+            )
+            is_stencil = (
+                is_partial and (self.reads_operand or self.is_pad) and any(map(_is_stretched, self.writes))
+            )
+            return 30.0 if is_stencil else 0.5
         if all(write.rounds > 1 for write in self.writes):  # Its gathers are priced as scalar already.
             return 1.0
         # Before JAX 0.12, a select that overwrites its own operand is often left unvectorised.

@@ -10,9 +10,10 @@ from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
+from jax_clusterjit._ir.inspection import equations
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import SCATTERED, STREAM, Estimate, short_runs, trips_of
-from jax_clusterjit._passes.scatter.update import Update, bytes_in, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import UPDATES, Update, bytes_in, shape_of, size_of
 
 # To dispatch a kernel. XLA runs a few in order, and more through a scheduler.
 _FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
@@ -31,10 +32,12 @@ def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
 
 
 def branching(cond: JaxprEqn, arrays: Sequence[Atom]) -> Estimate:
-    """Before JAX 0.12, XLA copies these into a branch and out again, unless one of two does nothing."""
+    """Before JAX 0.12, XLA copies these into a branch and out again, unless it is a lone and simple one."""
     branches = cond.params["branches"]
     busy = sum(bool(branch.eqns) for branch in branches)
-    is_copied = _compat.JAX_VERSION < (0, 12)
+    names = [eqn.primitive.name for branch in branches for eqn in equations(branch)]
+    is_nested = "cond" in names or sum(name in UPDATES for name in names) > 1
+    is_copied = _compat.JAX_VERSION < (0, 12) and (busy > 1 or len(branches) > 2 or is_nested)
     return Estimate(200 + is_copied * STREAM * sum(map(bytes_in, arrays)), 200 + 200 * busy)
 
 

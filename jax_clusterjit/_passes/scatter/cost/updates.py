@@ -49,6 +49,11 @@ def undoing(updates: Sequence[Update], copies: int) -> Estimate:
     return Estimate(writing + 2.2 * stream, 3 * writing + (0.5 + 1.5 * copies) * stream + 200 * len(updates))
 
 
+def nesting(updates: Sequence[Update]) -> Estimate:
+    """Writing a layer back, against a few more indices."""
+    return Estimate(pass_time(updates[0]), sum(300 + in_place(update) for update in updates))
+
+
 def accumulation(updates: Sequence[Update], tests_factor: bool) -> Estimate:
     """Filling with zeros and adding are two passes. At worst, one copy takes their place."""
     writing, stream = sum(map(in_place, updates)), pass_time(updates[0])
