@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._passes.scatter import cost, dataflow, expansion
 from jax_clusterjit._passes.scatter.fence import fenced
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import ANY_INDICES, UPDATES, Update
+
+_EXTREMES = {"scatter-max": lax.max, "scatter-min": lax.min}
 
 
 def compare_with_iota(update: Update, context: Context, judge: Judge) -> Replacement | None:
@@ -71,6 +74,30 @@ def flatten_indices(update: Update, context: Context, judge: Judge) -> Replaceme
             array.reshape(rows, *rest), values, flat, dimension_numbers=dnums, **ANY_INDICES
         )
         return result.reshape(update.shape)
+
+    return Replacement(compute, update.operands)
+
+
+def compare_bits(update: Update, context: Context, judge: Judge) -> Replacement | None:
+    """A scatter of maxima or minima compares floats as integers, for which LLVM has vector instructions."""
+    if update.eqn.primitive.name not in _EXTREMES or update.dtype != np.float32:
+        return None
+    if not judge.accepts("compare_bits", [update], cost.updates.comparing_bits(update), context):
+        return None
+    extreme = _EXTREMES[update.eqn.primitive.name]
+
+    def ranks(bits: Array) -> Array:
+        """In the order of the floats. This is its own inverse."""
+        return bits ^ ((bits >> 31) & np.int32(2**31 - 1))
+
+    def combine(old: Array, new: Array) -> list[Array]:
+        bits = ranks(extreme(ranks(old.view(np.int32)), ranks(new.view(np.int32))))
+        bits &= jnp.where(bits & np.int32(0x7F800000), np.int32(-1), np.int32(-(2**31)))  # XLA flushes subnormals.
+        return [(bits | -((old != old) | (new != new)).astype(np.int32)).view(np.float32)]
+
+    def compute(*operands: Array) -> Array:
+        scalars = [var.aval for var in update.eqn.params["update_jaxpr"].invars]
+        return update.apply(*operands, update_jaxpr=_compat.trace_to_jaxpr(combine, scalars).jaxpr)
 
     return Replacement(compute, update.operands)
 

@@ -170,6 +170,7 @@ def passes(program: ClosedJaxpr, mode: ScatterMode, target: Target, log: Log) ->
         *on_routines(routines.ANYWHERE),
         *([on_jaxprs(kernels.plan_kernels)] if _compat.SPLITS_SMALL_LOOPS and not target.exported else ()),
         *on_routines(routines.OUTSIDE_KERNELS),
+        *if_updates(on_updates(dynamic.compare_bits)),
         on_equations(short_axes.fuse_short_axes)._replace(seeks=short_axes.SUBJECTS),
     ]
 

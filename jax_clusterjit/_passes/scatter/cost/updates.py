@@ -108,6 +108,13 @@ def flat_indices(update: Update) -> Estimate:
     )
 
 
+def comparing_bits(update: Update) -> Estimate:
+    """On JAX 0.10, a maximum of floats takes as long for a vector as for its elements one by one."""
+    size = size_of(update.values)
+    is_slow = _compat.JAX_VERSION < (0, 11) and update.count > 1 and run_bytes(update) % 16 == 0
+    return Estimate(in_place(update) + 0.4 * size * is_slow, in_place(update) + 2000)
+
+
 def index_major(update: Update) -> Estimate:
     """Two transposes of the operand buy windows that are written as vectors."""
     window, size = math.prod(update.window), size_of(update.values)
