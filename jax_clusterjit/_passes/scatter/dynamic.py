@@ -92,7 +92,9 @@ def compare_bits(update: Update, context: Context, judge: Judge) -> Replacement 
 
     def combine(old: Array, new: Array) -> list[Array]:
         bits = ranks(extreme(ranks(old.view(np.int32)), ranks(new.view(np.int32))))
-        bits &= jnp.where(bits & np.int32(0x7F800000), np.int32(-1), np.int32(-(2**31)))  # XLA flushes subnormals.
+        bits &= jnp.where(
+            bits & np.int32(0x7F800000), np.int32(-1), np.int32(-(2**31))
+        )  # XLA flushes subnormals.
         return [(bits | -((old != old) | (new != new)).astype(np.int32)).view(np.float32)]
 
     def compute(*operands: Array) -> Array:

@@ -20,6 +20,9 @@ def _write_windows(update: Update, operand: Array, values: Array, indices: Array
         return operand
     operand, values, indices = _compat.vary_together(operand, values, indices)
     starts, written = update.corners(indices)
+    # A slice clips its start itself. XLA reads a window in place only if it sees the same index twice.
+    if update.count == 1 and indices.dtype in (jnp.int32, jnp.int64):
+        starts |= {axis: indices[..., number] for number, axis in enumerate(update.indexed_axes)}
     dtype = jnp.result_type(jnp.int32, *starts.values())
 
     def write(array: Array, step: tuple[Array, dict[int, Array], Array]) -> tuple[Array, None]:

@@ -79,13 +79,11 @@ def _compared(mask: Atom, context: Context) -> _Places | None:
         return None
     sides = [dataflow.unbroadcast(atom, context) for atom in eqn.invars]
     for (ramp, along), (index, lanes) in (sides, sides[::-1]):
-        if len(along) == 1 and along.keys().isdisjoint(lanes) and context.is_constant(ramp):
-            if np.array_equal(np.ravel(np.asarray(context.constant(ramp))), np.arange(size_of(ramp))):
-                axes, length = sorted(lanes, key=lanes.__getitem__), size_of(ramp)
-                positions = functools.partial(_lane_positions, length)
-                return _Places(
-                    eqn.primitive.name == "eq", [*axes, *along], size_of(index), [index], positions
-                )
+        counts = context.constant(ramp) if len(along) == 1 and along.keys().isdisjoint(lanes) else None
+        if counts is not None and np.array_equal(counts.ravel(), np.arange(counts.size)):
+            axes = [*sorted(lanes, key=lanes.__getitem__), *along]
+            positions = functools.partial(_lane_positions, counts.size)
+            return _Places(eqn.primitive.name == "eq", axes, size_of(index), [index], positions)
     return None
 
 

@@ -16,12 +16,10 @@ from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.retracing import split
-from jax_clusterjit._passes.scatter import cost, dataflow, masking, regions
+from jax_clusterjit._passes.scatter import cost, dataflow, indices, masking, regions
 from jax_clusterjit._passes.scatter.fence import fence
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
 from jax_clusterjit._passes.scatter.update import ANY_INDICES, UPDATES, Update, has_static_shape, shape_of
-
-_MAX_DEPTH = 6  # Of the expression of an index.
 
 
 def scan_in_place(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
@@ -83,7 +81,7 @@ def _carrying(scan: JaxprEqn, sources: dict[int, int], *operands: Any) -> list[A
 
 
 def plan_layers(context: Context, judge: Judge) -> Plan:
-    """``x.at[i].set(x[i].at[j].add(v))`` is ``x.at[i, j].add(v)``. What reads the new layer reads it there."""
+    """``x.at[i].set(x[i].at[j].add(v))`` is ``x.at[i, j].add(v)``. The new layer is then read from that."""
     plan: Plan = {}
     for outer in judge.updates(context):
         new = dataflow.strip(outer.values, dataflow.RESHAPES, context)
@@ -119,46 +117,37 @@ def _write_through(outer: Update, updates: list[Update], array: Array, *operands
     for update in updates:
         values, *index_arrays = (next(remaining) for _ in update.operands[1:])
         starts, written = update.starts(index_arrays)
-        indices = jnp.stack([jnp.where(lands & written, x, -1) for x in (*corner, *starts.values())], -1)
+        places = jnp.stack([jnp.where(lands & written, x, -1) for x in (*corner, *starts.values())], -1)
         dnums = update.dnums._replace(
             inserted_window_dims=(*range(depth), *shifted(update.dnums.inserted_window_dims)),
             scatter_dims_to_operand_dims=(*range(depth), *shifted(update.indexed_axes)),
             operand_batching_dims=shifted(update.dnums.operand_batching_dims),
         )
         if update.is_scatter:
-            array = update.apply(array, values, indices, dimension_numbers=dnums, **ANY_INDICES)
+            array = update.apply(array, values, places, dimension_numbers=dnums, **ANY_INDICES)
         else:
-            array = lax.scatter(array, indices, values, dnums, mode="drop")
+            array = lax.scatter(array, places, values, dnums, mode="drop")
     array, starts = fence(array), [*corner, *[np.int32(0)] * len(updates[0].shape)]
     layer = lax.dynamic_slice(array, starts, outer.window, allow_negative_indices=False)
     return [layer.reshape(updates[0].shape), array]
 
 
-def _place(outer: Update, layer: Atom, new: Atom, context: Context) -> Sequence[Atom] | None:
-    """The indices along the leading axes at which ``layer`` was read, if ``outer`` sets it to ``new``."""
+def _place(outer: Update, layer: Atom, new: Atom, context: Context) -> Sequence[Atom]:
+    """The indices along the leading axes at which ``layer`` was read, if ``outer`` puts ``new`` there."""
     depth, source = len(outer.shape) - len(shape_of(layer)), dataflow.unbroadcast(layer, context)[0]
     read = context.producer(source)
-    if not (
-        outer.is_set and outer.count == 1 and depth > 0 and outer.window == (1,) * depth + shape_of(layer)
-    ):
-        return None
-    if not (read and read.invars[:1] == [outer.operand] and shape_of(source) == outer.window):
-        return None
-    if not (_is_reshaped(layer, source, context) and _is_reshaped(outer.values, new, context)):
-        return None
-    if read.primitive.name == "slice":
-        starts = [_compat.index_literal(start, source) for start in read.params["start_indices"]]
-    else:
-        starts = read.invars[1:] if read.primitive.name == "dynamic_slice" else []
-    written = dict(zip(outer.indexed_axes, _components(outer, context), strict=False))
-    if not (starts and written.keys() >= {*range(depth)} and max(outer.shape) < 2**31):
-        return None
-    # A scatter skips the layer unless its other indices are zero.
-    is_same = all(
-        _are_equal(starts[axis], index, context) if axis < depth else outer.clips
-        for axis, index in written.items()
-    )
-    return starts[:depth] if is_same else None
+    if not (read and outer.is_set and depth > 0 and outer.window == (1,) * depth + shape_of(layer)):
+        return ()
+    if len(outer.moving_axes) < depth or max(outer.shape) >= 2**31:
+        return ()
+    # A scatter skips the whole layer if it is moved along another axis.
+    if not (outer.clips or len(outer.indexed_axes) == depth):
+        return ()
+    is_same = _is_reshaped(layer, source, context) and _is_reshaped(outer.values, new, context)
+    if not (is_same and indices.reads_own_window(read, outer, context)):
+        return ()
+    fixed = [_compat.index_literal(start, source) for start in read.params.get("start_indices", ())]
+    return (fixed or read.invars[1:])[:depth]
 
 
 def _is_reshaped(atom: Atom, source: Atom, context: Context) -> bool:
@@ -168,37 +157,4 @@ def _is_reshaped(atom: Atom, source: Atom, context: Context) -> bool:
         origin is source
         and dataflow.extents(atom) == dataflow.extents(source)
         and sorted(axes.values()) == [axes[a] for a in sorted(axes)]
-    )
-
-
-def _components(update: Update, context: Context) -> Sequence[Atom]:
-    """The scalars that make the index of one window, or none if they are not apart."""
-    eqn = context.producer(update.index_atoms[0])
-    parts = (
-        eqn.invars
-        if update.is_scatter and eqn and eqn.primitive.name == "concatenate"
-        else update.index_atoms
-    )
-    return (
-        [dataflow.strip(part, dataflow.RESHAPES, context) for part in parts]
-        if len(parts) == len(update.indexed_axes)
-        else ()
-    )
-
-
-def _are_equal(first: Atom, second: Atom, context: Context, depth: int = 0) -> bool:
-    """JAX wraps a negative index anew for each use."""
-    if first is second:
-        return True
-    values = [context.constant(atom) for atom in (first, second)]
-    if values[0] is not None and values[1] is not None:
-        return values[0].dtype.kind in "biu" and np.array_equal(values[0], values[1])
-    one, other = context.producer(first), context.producer(second)
-    if not (one and other and depth < _MAX_DEPTH and one.primitive is other.primitive):
-        return False
-    if one.primitive.name not in dataflow.FUSIBLE or first.aval != second.aval or one.params != other.params:
-        return False
-    pairs = zip(one.invars, other.invars, strict=False)
-    return len(one.invars) == len(other.invars) and all(
-        _are_equal(a, b, context, depth + 1) for a, b in pairs
     )

@@ -28,9 +28,11 @@ _FUSED_READS = dataflow.READS | dataflow.REDUCTIONS
 def hold_values(update: Update, context: Context, judge: Judge) -> Replacement | None:
     """Values that read their own operand in several places are computed before the write starts."""
     work = dataflow.expression(update.values, update.operand, context)
-    if update.count > 1 or len(work.self_reads) < 3:
+    if update.count > 1 or len(work.self_reads) < 2:
         return None
-    if not judge.accepts("hold_values", [update], cost.updates.holding_values(update, work), context):
+    if not judge.accepts(
+        "hold_values", [update], cost.updates.holding_values(update, work, context), context
+    ):
         return None
     return Replacement(
         lambda array, values, *rest: update.apply(array, fence(values), *rest), update.operands

@@ -6,7 +6,7 @@ from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import ARITHMETIC, SCATTERED, STREAM, Estimate, in_place
-from jax_clusterjit._passes.scatter.update import UPDATES, Update, bytes_in, dtype_of, size_of
+from jax_clusterjit._passes.scatter.update import Update, bytes_in, dtype_of, size_of
 
 _SMALL_KERNELS = 300.0  # Those that make the indices and read the new values.
 

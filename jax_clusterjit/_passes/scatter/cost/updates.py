@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
-from jax_clusterjit._passes.scatter import dataflow, regions
+from jax_clusterjit._passes.scatter import dataflow, indices, regions
 from jax_clusterjit._passes.scatter.cost.machine import (
     ARITHMETIC,
     GATHERED,
@@ -88,7 +88,7 @@ def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
 def one_window(update: Update) -> Estimate:
     """XLA joins the indices in one kernel and tests them in another. Many kernels need its scheduler."""
     is_dispatched = byte_count(update, size_of(update.values)) >= 64  # A loop of less is one kernel already.
-    common = in_place(update) / 10 + 100
+    common = in_place(update) + 100
     # LLVM may vectorise a window of many short runs worse once it sees the index.
     return Estimate(
         common + 200 * is_dispatched, common + 0.3 * size_of(update.values) * (short_runs(update) > 1)
@@ -190,12 +190,16 @@ def _holding_reads(reads: Sequence[JaxprEqn], launch: float) -> float:
     return launch + holding(results, 120.0) + SCATTERED * columns
 
 
-def holding_values(update: Update, work: dataflow.Expression) -> Estimate:
+def holding_values(update: Update, work: dataflow.Expression, context: Context) -> Estimate:
     """Each shifted read of the operand is copied out, where the values could be once."""
-    moved = STREAM * byte_count(update, size_of(update.values))
-    launch = WAKE_THREADS if size_of(update.values) > 10_000 else 500.0
+    size, moved = size_of(update.values), STREAM * bytes_in(update.values)
     copies = len({regions.box_read(eqn) or id(eqn) for eqn in work.self_reads}) - 1
-    return Estimate(1.2 * moved * copies, 2 * moved + launch)
+    if trips(context) == 1 or all(map(context.is_constant, update.index_atoms)):
+        return Estimate(1.2 * moved * copies, 2 * moved + (WAKE_THREADS if size > 10_000 else 500.0))
+    # One time level is made of another. The threads stay awake.
+    copies += not any(indices.reads_own_window(read, update, context) for read in work.self_reads)
+    each = in_place(update)
+    return Estimate((copies + 1) * each, 2.2 * each + 200 + WAKE_THREADS / 4 * (size > 30_000))
 
 
 def holding_sine(result: Atom, kernels: int) -> Estimate:
