@@ -1,5 +1,6 @@
 """How values flow around an update, as far as that decides what XLA can fuse or do in place."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -235,17 +236,43 @@ def _sources(branch: ClosedJaxpr) -> list[tuple[int | None, bool]]:
 
 def flows_only_into(eqn: JaxprEqn, sink: JaxprEqn, context: Context) -> bool:
     """Whether all that is computed from ``eqn`` is computed on the way to ``sink``."""
-    pending, seen = [eqn], {id(sink)}
+    return _ways_out(eqn, sink, frozenset(), context) is not None
+
+
+def escaping(read: JaxprEqn, sink: JaxprEqn, context: Context) -> list[JaxprEqn]:
+    """What must be in memory for ``read`` to be over before ``sink``: nothing, some sums of it, or itself."""
+    sums = _ways_out(read, sink, REDUCTIONS, context)
+    return [read] if sums is None else [eqn for eqn in sums if not _leads_to(eqn, sink, context)]
+
+
+def _leads_to(eqn: JaxprEqn, sink: JaxprEqn, context: Context) -> bool:
+    reached = [eqn]
+    for current in itertools.islice(reached, _HORIZON):
+        readers = (reader for var in current.outvars for reader in context.consumers(var))
+        reached += [reader for reader in readers if reader not in reached]
+    return sink in reached
+
+
+def _ways_out(
+    eqn: JaxprEqn, sink: JaxprEqn, exits: frozenset[str], context: Context
+) -> list[JaxprEqn] | None:
+    """The ``exits`` before ``sink`` that are computed from ``eqn``, if all else is on the way to these."""
+    pending, seen, found = [eqn], {id(sink)}, []
     while pending:
         current = pending.pop()
         if len(seen) > _HORIZON or context.position(current) > context.position(sink):
-            return False
+            return None
+        if current.primitive.name in exits:
+            found.append(current)
+            continue
         for var in current.outvars:
             if context.is_output(var):
-                return False
-            pending += [reader for reader in context.consumers(var) if id(reader) not in seen]
+                return None
+            pending += {
+                id(reader): reader for reader in context.consumers(var) if id(reader) not in seen
+            }.values()
             seen.update(map(id, pending))
-    return True
+    return found
 
 
 def carry_number(atom: Atom, context: Context) -> int | None:

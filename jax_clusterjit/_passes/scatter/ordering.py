@@ -30,6 +30,9 @@ def hold_values(update: Update, context: Context, judge: Judge) -> Replacement |
     work = dataflow.expression(update.values, update.operand, context)
     if update.count > 1 or len(work.self_reads) < 2:
         return None
+    # XLA computes what has other uses in a kernel of its own, with no copies.
+    if not any(dataflow.flows_only_into(read, update.eqn, context) for read in work.self_reads[1:]):
+        return None
     if not judge.accepts(
         "hold_values", [update], cost.updates.holding_values(update, work, context), context
     ):
@@ -112,7 +115,8 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
         producer = context.producer(update.operand)
         if producer is None and judge.needs_copy(update, context):
             continue
-        escaping = [eqn for eqn in readers if not dataflow.flows_only_into(eqn, update.eqn, context)]
+        lasting = [eqn for eqn in readers if not dataflow.flows_only_into(eqn, update.eqn, context)]
+        escaping = [*dict.fromkeys(e for eqn in lasting for e in dataflow.escaping(eqn, update.eqn, context))]
         # XLA also fuses an update into a read of its result, and so keeps the array before it alive.
         is_rewritten = Update.of(producer) is not None and all(
             dataflow.is_small_reader(eqn, update.operand) for eqn in readers
@@ -127,7 +131,7 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
             held.update({eqn.outvars[0]: eqn for eqn in escaping if eqn.primitive.name in _FUSED_READS})
             held.update({producer.outvars[0]: producer} if producer and is_rewritten else {})
             # Values that read the operand on their own must be computed first as well.
-            count = 1 if judge.on_cpu and len(escaping) == len(readers) else len(update.operands)
+            count = 1 if judge.on_cpu and len(lasting) == len(readers) else len(update.operands)
             operands = [*update.operands, *(_used_result(eqn, context) for eqn in escaping)]
             plan[update.result] = Replacement(functools.partial(_update_after, update, count), operands)
     for writer in context.bodies if judge.on_cpu and cost.trips(context) > 1 else ():

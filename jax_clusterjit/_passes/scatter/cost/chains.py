@@ -27,7 +27,7 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     run_bytes,
 )
 from jax_clusterjit._passes.scatter.regions import Write
-from jax_clusterjit._passes.scatter.update import UPDATES, Update, size_of
+from jax_clusterjit._passes.scatter.update import UPDATES, VECTORISED, Update, size_of
 
 _MAX_SELECTS = 32  # More would take long to compile.
 _MIN_GATHERED_WRITES = 12
@@ -146,24 +146,28 @@ class _Tally:
             # From JAX 0.12, so are parts of rows.
             is_in_rows = len(first.shape) > 1 and first.window[-1] < first.shape[-1]
             afters["concatenate"] += stream * (is_in_rows and _compat.JAX_VERSION >= (0, 12))
-        if length >= _MIN_GATHERED_WRITES:
+        are_large_slabs = self.joined < math.inf and stream > STREAM * PARALLEL_BYTES
+        if length >= _MIN_GATHERED_WRITES and not are_large_slabs:
             afters["gather"] = base + launch + stream + self.pooled + GATHERED * size
         return {form: Estimate(before, after, extra) for form, after in afters.items()}
 
     def _select_slowdown(self) -> float:
-        if self.first.dtype.kind == "c":  # No form is vectorised, and a stencil's pads then cost most.
-            is_partial = sum(size_of(write.update.values) for write in self.writes) < size_of(
-                self.first.operand
-            )
-            is_stencil = (
-                is_partial and (self.reads_operand or self.is_pad) and any(map(_is_stretched, self.writes))
-            )
-            return 30.0 if is_stencil else 0.5
+        dtype = self.first.dtype
+        if dtype.kind == "c":  # No form is vectorised, and the pads of a stencil then cost most.
+            return 30.0 if self._is_partial_stencil() else 0.5
+        spans = (pair for write in self.writes for pair in zip(write.box, self.first.shape, strict=True))
+        if dtype not in VECTORISED and any(span.step == 1 and 1 < len(span) < size for span, size in spans):
+            return 30.0  # Nor is arithmetic on narrow floats, within a pad.
         if all(write.rounds > 1 for write in self.writes):  # Its gathers are priced as scalar already.
             return 1.0
         # Before JAX 0.12, a select that overwrites its own operand is often left unvectorised.
         is_scalar = not (self.needs_copy or self.reads_operand) and _compat.JAX_VERSION < (0, 12)
-        return 2.5 if is_scalar or pass_time(self.first) < STREAM * PARALLEL_BYTES else 1.0
+        slowdown = 2.5 if is_scalar or pass_time(self.first) < STREAM * PARALLEL_BYTES else 1.0
+        return slowdown * (2 if dtype.itemsize < 4 else 1)  # Its masks are as wide as ever.
+
+    def _is_partial_stencil(self) -> bool:
+        is_partial = sum(size_of(write.update.values) for write in self.writes) < size_of(self.first.operand)
+        return is_partial and (self.reads_operand or self.is_pad) and any(map(_is_stretched, self.writes))
 
     def _extra_bytes(self) -> float:
         # A fused loop cannot overwrite an array that it reads out of order.

@@ -208,7 +208,8 @@ def holding_sine(result: Atom, kernels: int) -> Estimate:
 
 
 def holding_result(update: Update) -> Estimate:
-    return Estimate(in_place(update) + pass_time(update), in_place(update) + 5000)
+    copy = pass_time(update) * (not is_widened(update))  # A widened array is copied all the same.
+    return Estimate(in_place(update) + copy, in_place(update) + 5000)
 
 
 def opaque_indices(update: Update, reads_window: bool) -> Estimate:
