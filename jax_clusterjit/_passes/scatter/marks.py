@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.context import is_plain_array
+from jax_clusterjit._ir.retracing import bind
 from jax_clusterjit._passes.scatter import cost, dataflow, stacks
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import Update, dtype_of, shape_of, size_of
@@ -129,9 +130,10 @@ def read_back(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | No
     if not (_writes_whole_slices(update) and size_of(update.values) and (update.is_set or update.turns == 1)):
         return None
     read = Update.undoing(eqn)
-    if read.index_atoms[0] is not update.index_atoms[0] or read.dnums != update.dnums:
-        return None
-    if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP or read.window != update.window:
+    if eqn.invars[1] is not update.index_atoms[0] or (read.dnums, read.window) != (
+        update.dnums,
+        update.window,
+    ):
         return None
     if dataflow.uniform_value(update.operand, context) is None or not context.is_used_once(update.result):
         return None
@@ -149,11 +151,13 @@ def read_back(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | No
             last = jnp.where(rows[:, None] == rows[:, None].T, numbers[None], -1).max(1)
         else:
             last = jnp.full(extent, -1, np.int32).at[rows].max(numbers)[rows]
+        if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            last = jnp.where(read.rows(indices)[1], last, -1)
         order = [*update.batch_axes, *update.window_axes.values()]
         windows = lax.transpose(values, order)
         lasts = jnp.take(windows.reshape(update.count, -1), last, 0, mode="clip").reshape(windows.shape)
         is_written = lax.broadcast_in_dim((last >= 0).reshape(update.batch), values.shape, update.batch_axes)
-        old = update.read(zeros, indices)
+        (old,) = bind(eqn, zeros, indices)
         return lax.select(
             is_written, update.combine(old, lax.transpose(lasts, np.argsort(order).tolist())), old
         )

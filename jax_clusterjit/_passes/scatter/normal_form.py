@@ -23,6 +23,10 @@ def normalize(eqn: JaxprEqn, context: Context) -> Replacement | None:
         return Replacement(functools.partial(_slices, eqn.params["sizes"], eqn.params["axis"]), eqn.invars)
     if _is_identity(eqn):
         return Replacement.by(eqn.invars[0])
+    # ``vmap`` transposes what one ``scan`` stacks, and transposes it back for the next.
+    if eqn.primitive.name == "transpose" and (inner := context.producer(eqn.invars[0])):
+        undoes = np.array_equal(inner.params.get("permutation", ()), np.argsort(eqn.params["permutation"]))
+        return Replacement.by(inner.invars[0]) if inner.primitive is eqn.primitive and undoes else None
     # XLA aborts if it finds one of these under a ``rev``, as it may once a neighbour is rewritten.
     if (update := Update.of(eqn)) and update.is_scatter and not (update.indexed_axes or update.batch):
         return _whole_write(update)

@@ -77,7 +77,8 @@ def in_place(update: Update) -> float:
         elements = SCATTERED * size * (1 + 3 * _thrashes(update)) if is_strided else STREAM * payload
         return windows * (0.5 if is_cached else 1.0) + STREAM * payload + elements
     runs = payload / max(run, 1)
-    touched = min(runs * max(run, CACHE_LINE), total) * (0.6 if is_cached else 1.1)
+    missed = min(1.0, max(0.0, total / PARALLEL_BYTES - 1))
+    touched = min(runs * max(run, CACHE_LINE), total) * (0.6 + 0.5 * missed)
     return STREAM * touched + 0.3 * runs + (0 if update.is_set else 0.3 * STREAM * payload)
 
 

@@ -8,11 +8,12 @@ from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.cost.machine import ARITHMETIC, SCATTERED, STREAM, Estimate, in_place
 from jax_clusterjit._passes.scatter.update import Update, bytes_in, dtype_of, size_of
 
+_MIN_ELEMENTS = 1024
 _SMALL_KERNELS = 300.0  # Those that make the indices and read the new values.
 
 
 def is_large(mask: Atom) -> bool:
-    return 1024 <= size_of(mask) < 2**31
+    return _MIN_ELEMENTS <= size_of(mask) < 2**31
 
 
 def updating(

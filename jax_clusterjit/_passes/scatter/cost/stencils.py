@@ -78,7 +78,11 @@ def best_grid(
     added += [root] * (not is_held and context.is_used_once(root) and _is_only_fused(root, context))
     extra = ours.buffers + sum(map(bytes_in, added)) - theirs.buffers
     # A small stencil must gain clearly, since its fences also change how XLA fuses its neighbours.
-    after = ours.time + holding(added, _LAUNCH) + WAKE_THREADS / 2 * (size_of(root) < _SMALL)
+    after = (
+        ours.time
+        + holding(added, _LAUNCH)
+        + WAKE_THREADS / 2 * (size_of(root) < _SMALL or bytes_in(root) < 4 * _SMALL)
+    )
     return grid, Estimate(theirs.time, after, extra)
 
 
