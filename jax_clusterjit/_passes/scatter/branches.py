@@ -25,7 +25,7 @@ def choice_to_select(eqn: JaxprEqn, context: Context, judge: Judge) -> Replaceme
             first, second = (eqn.invars[place] for place in places)
             updates = masking.updates_between(first, second, context)
             updates = updates or masking.updates_between(second, first, context)
-            if updates and judge.would_accept([first], cost.updates.undoing(updates, copies=0), context):
+            if updates and judge.would_accept([first], cost.updates.undoing(updates, 0, context), context):
                 chosen[number] = places
     if not chosen:
         return None
@@ -49,7 +49,9 @@ def branches_to_loops(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacem
     if not _is_plain_cond(eqn) or not (buffers := dataflow.reused_operands(eqn)):
         return None
     arrays = [eqn.outvars[number] for number in buffers]
-    if not judge.accepts_routine("branches_to_loops", eqn, cost.loops.branching(eqn, arrays), context):
+    if not judge.accepts_routine(
+        "branches_to_loops", eqn, cost.loops.branching(eqn, arrays, context), context
+    ):
         return None
     return Replacement(functools.partial(_in_loops, eqn, buffers), eqn.invars)
 

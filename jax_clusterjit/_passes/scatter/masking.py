@@ -121,7 +121,9 @@ def _undo_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement |
         if updates and all(_masks_whole_windows(update, guard.axes) or not guard.axes for update in updates):
             chain = {id(eqn), *(id(update.eqn) for update in updates)}
             copies = sum(_outlives(array, chain, context) for array in (old, *(u.result for u in updates)))
-            if not judge.accepts("undo_the_update", updates, judge.model.undoing(updates, copies), context):
+            if not judge.accepts(
+                "undo_the_update", updates, judge.model.undoing(updates, copies, context), context
+            ):
                 return None
             indices = [atom for update in updates for atom in update.index_atoms]
             return Replacement(functools.partial(_restore, updates, guard), [old, new, guard.which, *indices])

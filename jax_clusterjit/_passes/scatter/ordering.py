@@ -126,7 +126,7 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
         ):
             continue
         if judge.accepts(
-            "reads_before_write", [update], judge.model.ordering(update, escaping, context), context
+            "reads_before_write", [update], judge.model.ordering(update.operand, escaping, context), context
         ):
             held.update({eqn.outvars[0]: eqn for eqn in escaping if eqn.primitive.name in _FUSED_READS})
             held.update({producer.outvars[0]: producer} if producer and is_rewritten else {})
@@ -158,7 +158,7 @@ def _reads_to_wait_for(writer: JaxprEqn, context: Context, judge: Judge) -> dict
             and judge.may_overwrite(array, writer, context)
             and all(dataflow.is_small_reader(eqn, array) for eqn in readers)
             and not all(dataflow.flows_only_into(eqn, writer, context) for eqn in readers)
-            and judge.would_accept([array], cost.updates.ordering_a_loop(array, readers), context)
+            and judge.would_accept([array], cost.updates.ordering(array, readers, context), context)
         ):
             found[writer.invars.index(array)] = readers
     return {} if writer.effects else found

@@ -64,7 +64,7 @@ def masking(updates: Sequence[Update]) -> Estimate:
     return Estimate(writing + 2.5 * _pass(updates[0]), writing + LAUNCH)
 
 
-def undoing(updates: Sequence[Update], copies: int) -> Estimate:
+def undoing(updates: Sequence[Update], copies: int, context: Context) -> Estimate:
     """A copy and a select, against saving and restoring the windows, and the copies that remain."""
     writing, one_pass = sum(map(in_place, updates)), _pass(updates[0])
     return Estimate(writing + 2.5 * one_pass, 3 * writing + (0.5 + 1.5 * copies) * one_pass)
@@ -89,11 +89,11 @@ def one_hot(update: Update, needs_copy: bool, context: Context) -> Estimate:
     return Estimate(before, after if update.turns <= 2 and _pass(update) < 2 * LAUNCH else math.inf)
 
 
-def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
+def ordering(array: Atom, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
     """A kernel for each read, in place of a copy. Outside a loop, XLA rather fuses the update."""
     in_loop = context.caller is not None and context.caller.primitive.name in LOOPS
     held = sum(LAUNCH + 2 * BYTE * bytes_in(eqn.outvars[0]) for eqn in reads)
-    return Estimate(_pass(update) * in_loop, LAUNCH + held)
+    return Estimate(2 * BYTE * bytes_in(array) * in_loop, LAUNCH + held)
 
 
 def in_place(update: Update) -> float:

@@ -10,9 +10,16 @@ from jax_clusterjit import _compat
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
-from jax_clusterjit._ir.inspection import equations
+from jax_clusterjit._ir.inspection import equations, runs
 from jax_clusterjit._passes.scatter import dataflow
-from jax_clusterjit._passes.scatter.cost.machine import SCATTERED, STREAM, Estimate, short_runs, trips_of
+from jax_clusterjit._passes.scatter.cost.machine import (
+    SCATTERED,
+    STREAM,
+    Estimate,
+    fence_time,
+    short_runs,
+    trips_of,
+)
 from jax_clusterjit._passes.scatter.update import UPDATES, Update, bytes_in, shape_of, size_of
 
 # To dispatch a kernel. XLA runs a few in order, and more through a scheduler.
@@ -20,6 +27,7 @@ _FEW_KERNELS, _IN_ORDER, _SCHEDULED = 8, 35.0, 130.0
 # How much slower a loop over several axes may be within one kernel, where LLVM may unroll the
 # innermost instead of vectorising it. It surely does if that is short.
 _SHORT_AXIS, _MAYBE_SCALAR, _SCALAR = 8, 2, 32
+_SMALL_CARRY = 4096
 _FEW_RUNS = 16
 _RUN_ELEMENTS = 16  # The elements of short runs that slow a kernel as much as one window does.
 _SHORT_WINDOW = 4  # The elements that take as long to write as a window takes to place.
@@ -31,14 +39,15 @@ def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
     return Estimate(2.5 * stream, 1.5 * stream + (500 if len(body.eqns) <= 400 else math.inf))
 
 
-def branching(cond: JaxprEqn, arrays: Sequence[Atom]) -> Estimate:
+def branching(cond: JaxprEqn, arrays: Sequence[Atom], context: Context) -> Estimate:
     """Before JAX 0.12, XLA copies these into a branch and out again, unless it is a lone and simple one."""
     branches = cond.params["branches"]
     busy = sum(bool(branch.eqns) for branch in branches)
     names = [eqn.primitive.name for branch in branches for eqn in equations(branch)]
     is_nested = "cond" in names or sum(name in UPDATES for name in names) > 1
     is_copied = _compat.JAX_VERSION < (0, 12) and (busy > 1 or len(branches) > 2 or is_nested)
-    return Estimate(200 + is_copied * STREAM * sum(map(bytes_in, arrays)), 200 + 200 * busy)
+    launch = 2 * min(fence_time(context), 120.0)
+    return Estimate(launch + is_copied * STREAM * sum(map(bytes_in, arrays)), launch * (1 + busy))
 
 
 def one_kernel(loop: JaxprEqn) -> Estimate:
@@ -46,10 +55,22 @@ def one_kernel(loop: JaxprEqn) -> Estimate:
     kernels, elements, weighted, windows = _work(loop)
     after = 0.2 * weighted + 4.0 * windows + 100
     # XLA does this itself where a trip reads and writes less than a kilobyte.
-    if 8 * elements + 16 * kernels < 1024 * trips_of(loop) and not windows:
+    if 8 * elements + 16 * kernels < (1024 - _copied_bytes(loop)) * trips_of(loop) and not windows:
         return Estimate(after, after)
     dispatch = _IN_ORDER if kernels <= _FEW_KERNELS * trips_of(loop) else _SCHEDULED
     return Estimate(dispatch * kernels + 0.15 * weighted + SCATTERED * windows, after)
+
+
+def _copied_bytes(loop: JaxprEqn) -> int:
+    """For the carries that are too small for a rule to keep XLA from copying them, there and back."""
+    inside = Context(bodies(loop)[-1].jaxpr)
+    olds = [old for old, _ in dataflow.carries(loop) if bytes_in(old) < _SMALL_CARRY]
+    readers = [(old, inside.consumers(old)) for old in olds]
+    return sum(
+        4 * bytes_in(old)
+        for old, eqns in readers
+        if any(runs(eqn, UPDATES) for eqn in eqns) and (len(eqns) > 1 or bodies(eqns[0]))
+    )
 
 
 class _Work(NamedTuple):
@@ -72,9 +93,9 @@ def _work(eqn: JaxprEqn) -> _Work:
         work = _pass_over(update.values, dataflow.touched(eqn))
         if update.count == 1:
             # Many short runs are slower within a kernel, as many windows are.
-            runs = short_runs(update)
-            windows = max(runs // _SHORT_WINDOW, size_of(update.values) // _RUN_ELEMENTS)
-            return work._replace(windows=windows) if runs > _FEW_RUNS else work
+            count = short_runs(update)
+            windows = max(count // _SHORT_WINDOW, size_of(update.values) // _RUN_ELEMENTS)
+            return work._replace(windows=windows) if count > _FEW_RUNS else work
         return _Work(
             1, work.elements, work.elements, max(update.count, size_of(update.values) // _SHORT_WINDOW)
         )

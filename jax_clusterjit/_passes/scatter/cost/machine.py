@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context
-from jax_clusterjit._ir.bodies import LOOPS
+from jax_clusterjit._ir.bodies import LOOPS, bodies
 from jax_clusterjit._ir.inspection import equations
 from jax_clusterjit._passes.scatter import dataflow
 from jax_clusterjit._passes.scatter.update import Update, bytes_in, has_static_shape, size_of
@@ -27,6 +27,8 @@ _CACHE_WAYS, _PAGE = 16, 4096
 _TINY_PROGRAM_OPERATIONS = 4000
 _LONG_ROW, _EVEN_SHARE = 2048, 64
 _LONG_RUN = 64
+_SMALL_STEP = 256
+_PASSES_TO_REMOVE = frozenset({"add_any", "broadcast_in_dim", "eq", "fence", "iota", "select_n"})
 _WHILE_TRIPS = 32  # A guess.
 
 
@@ -97,6 +99,28 @@ def launch_time(context: Context) -> float:
     """To start a kernel. XLA compiles a small loop whole, and then it is nearly free."""
     in_loop = any(eqn.primitive.name in LOOPS for eqn in dataflow.enclosing(context))
     return 4.0 if in_loop and len(context.jaxpr.eqns) < 300 else 40.0
+
+
+def fence_time(context: Context) -> float:
+    """To hold a small value in memory. That is nearly free in a loop that becomes one kernel."""
+    loop = next((eqn for eqn in dataflow.enclosing(context) if eqn.primitive.name in LOOPS), None)
+    if loop is None:
+        return WAKE_THREADS / 2  # Outside a loop, kernels run side by side.
+    return 8.0 if _has_small_steps(bodies(loop)[-1].jaxpr) else 120.0
+
+
+@_compat.weakref_lru_cache
+def _has_small_steps(body: ClosedJaxpr) -> bool:
+    """But for the masks, choices and sums of whole arrays, which are what the rules remove."""
+    steps = (
+        eqn for eqn in equations(body) if not bodies(eqn) and eqn.primitive.name not in _PASSES_TO_REMOVE
+    )
+    return all(
+        not eqn.effects
+        and all(map(has_static_shape, (*eqn.invars, *eqn.outvars)))
+        and dataflow.touched(eqn) < _SMALL_STEP
+        for eqn in steps
+    )
 
 
 def pass_time(update: Update) -> float:

@@ -18,6 +18,7 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     WAKE_THREADS,
     Estimate,
     byte_count,
+    fence_time,
     holding,
     in_place,
     launch_time,
@@ -43,10 +44,14 @@ def masking(updates: Sequence[Update]) -> Estimate:
     return Estimate(writing + pass_time(updates[0]), writing + masks)
 
 
-def undoing(updates: Sequence[Update], copies: int) -> Estimate:
+def undoing(updates: Sequence[Update], copies: int, context: Context) -> Estimate:
     """A copy and a select, against saving and restoring the windows, and the copies that remain."""
     writing, stream = sum(map(in_place, updates)), pass_time(updates[0])
-    return Estimate(writing + 2.2 * stream, 3 * writing + (0.5 + 1.5 * copies) * stream + 200 * len(updates))
+    # It gains only if the reads are then ordered too.
+    fences = min(fence_time(context), 120.0) * (
+        3 * len(updates) + 2 * len(context.consumers(updates[-1].operand))
+    )
+    return Estimate(writing + 2.2 * stream, 3 * writing + (0.5 + 1.5 * copies) * stream + fences)
 
 
 def nesting(updates: Sequence[Update]) -> Estimate:
@@ -161,16 +166,11 @@ def pulling(
     return Estimate(before, slots * each + 10_000 / max(trips(context), 1) + launch_time(context))
 
 
-def ordering(update: Update, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
-    """Fences, and reads that no longer fuse, in place of a copy of the operand."""
+def ordering(array: Atom, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
+    """Fences, and reads that no longer fuse, in place of a copy of the array."""
     if not reads:  # With no read that outlives the write, XLA copies only sometimes.
-        return Estimate(pass_time(update), 500.0 if trips(context) > 1 else 5000.0)
-    launch = 120.0 if trips(context) > 1 else WAKE_THREADS / 2  # Outside a loop, kernels run side by side.
-    return Estimate(pass_time(update), _holding_reads(reads, launch))
-
-
-def ordering_a_loop(array: Atom, reads: Sequence[JaxprEqn]) -> Estimate:
-    return Estimate(STREAM * bytes_in(array), _holding_reads(reads, 120.0))
+        return Estimate(STREAM * bytes_in(array), min(5000.0, 4 * fence_time(context)))
+    return Estimate(STREAM * bytes_in(array), _holding_reads(reads, fence_time(context)))
 
 
 def holding_reads(carry: Atom, reads: Sequence[JaxprEqn], context: Context) -> Estimate:
@@ -187,7 +187,7 @@ def holding_reads(carry: Atom, reads: Sequence[JaxprEqn], context: Context) -> E
 def _holding_reads(reads: Sequence[JaxprEqn], launch: float) -> float:
     results = [eqn.outvars[0] for eqn in reads]
     columns = sum(size_of(var) for var in results if shape_of(var)[-1:] == (1,))
-    return launch + holding(results, 120.0) + SCATTERED * columns
+    return launch + holding(results, min(launch, 120.0)) + SCATTERED * columns
 
 
 def holding_values(update: Update, work: dataflow.Expression, context: Context) -> Estimate:
