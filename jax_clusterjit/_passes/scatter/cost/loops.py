@@ -54,8 +54,8 @@ def one_kernel(loop: JaxprEqn) -> Estimate:
     """Nothing is dispatched, but a loop over an array may lose its vectors, and a scatter is a loop."""
     kernels, elements, weighted, windows = _work(loop)
     after = 0.2 * weighted + 4.0 * windows + 100
-    # XLA does this itself where a trip reads and writes less than a kilobyte.
-    if 8 * elements + 16 * kernels < (1024 - _copied_bytes(loop)) * trips_of(loop) and not windows:
+    # XLA does this itself where a trip reads and writes under a kilobyte. This count is rough.
+    if 8 * elements + 16 * kernels < (512 - _copied_bytes(loop)) * trips_of(loop) and not windows:
         return Estimate(after, after)
     dispatch = _IN_ORDER if kernels <= _FEW_KERNELS * trips_of(loop) else _SCHEDULED
     return Estimate(dispatch * kernels + 0.15 * weighted + SCATTERED * windows, after)
