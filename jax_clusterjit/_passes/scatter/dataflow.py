@@ -153,6 +153,23 @@ def kernel_count(atom: Atom, context: Context) -> int:
     return kernels
 
 
+def ends_in_costly_step(atom: Atom, context: Context) -> bool:
+    """Whether ``atom`` goes only into a division or the like, which XLA computes before any broadcast."""
+    size = size_of(atom)
+    for _ in range(_HORIZON):
+        if not (context.is_used_once(atom) and has_one_reader(atom, ELEMENTWISE | RESHAPES, context)):
+            break
+        (reader,) = context.consumers(atom)
+        if reader.primitive.name == "div" and reader.invars[1] is atom:  # It takes the reciprocal first.
+            return True
+        if size_of(reader.outvars[0]) > size and reader.primitive.name not in RESHAPES:
+            break
+        if weight(reader) > 1:
+            return True
+        atom = reader.outvars[0]
+    return False
+
+
 def last_updated(atom: Atom, context: Context) -> Atom:
     """What ``atom`` becomes after the updates, if any, of which each is the only use of its operand."""
     for _ in range(_HORIZON):

@@ -83,6 +83,11 @@ class Judge:
         """Whether ``atom`` is an argument of the program that was not donated."""
         return context.caller is None and context.input_number(atom) in self._target.read_only
 
+    def is_donated(self, atom: Atom, context: Context) -> bool:
+        """Whether ``atom`` is an argument that is known to be."""
+        is_argument = context.caller is None and context.input_number(atom) is not None
+        return is_argument and not (self._target.nested or self.is_read_only(atom, context))
+
     def should_hold(self, result: Atom, context: Context) -> bool:
         """Whether a fusible replacement must leave ``result`` in memory, as the update did."""
         return self.on_cpu and dataflow.fuses_badly(result, context, self.outputs_may_fuse(context))

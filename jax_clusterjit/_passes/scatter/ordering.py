@@ -175,13 +175,19 @@ def plan_held_reads(context: Context, judge: Judge) -> Plan:
     plan: Plan = {}
     if context.caller is None or context.caller.primitive.name not in LOOPS:
         return plan
-    for carry, new in dataflow.carries(context.caller):
-        if not is_plain_array(carry.aval):
+    for old, new in dataflow.carries(context.caller):
+        if not is_plain_array(old.aval):
             continue
+        updated = (
+            eqn.outvars[0] for eqn in context.consumers(old) if Update.of(eqn) and eqn.invars[0] is old
+        )
+        carry = dataflow.last_updated(next(updated, old), context)
         reads = [eqn for eqn in context.consumers(carry) if eqn.primitive.name not in dataflow.ELEMENTWISE]
         if not reads or not all(
             eqn.primitive.name in dataflow.READS and dataflow.is_small_reader(eqn, carry) for eqn in reads
         ):
+            continue
+        if carry is not old and all(dataflow.ends_in_costly_step(eqn.outvars[0], context) for eqn in reads):
             continue
         new = dataflow.strip(new, UPDATES | {"fence"}, context)
         fused = {id(eqn) for eqn in dataflow.expression(new, carry, context).self_reads}
@@ -189,7 +195,8 @@ def plan_held_reads(context: Context, judge: Judge) -> Plan:
             continue
         if judge.would_accept([carry], cost.updates.holding_reads(carry, reads, context), context):
             judge.record("hold_reads", reads[0])
-            plan.update({eqn.outvars[0]: fenced(unchanged(eqn)) for eqn in reads})
+            held = filter(None, [*reads, context.producer(carry)])  # Or XLA repeats an update in its reads.
+            plan.update({eqn.outvars[0]: fenced(unchanged(eqn)) for eqn in held})
     return plan
 
 

@@ -67,11 +67,15 @@ def _tile_length(size: int) -> int | None:
 
 
 def best_grid(
-    stencil: Stencil, is_held: bool, needs_copy: Callable[[Update, Context], bool], context: Context
+    stencil: Stencil,
+    is_held: bool,
+    is_donated: bool,
+    needs_copy: Callable[[Update, Context], bool],
+    context: Context,
 ) -> tuple[Grid, Estimate]:
     """The quickest cut into rows, and its estimate. ``is_held`` is whether the result must be in memory."""
     root = stencil.root.atom
-    costs = {grid: _by_rows(stencil, grid, context) for grid in grids(root)}
+    costs = {grid: _by_rows(stencil, grid, is_donated, context) for grid in grids(root)}
     grid = min(costs, key=lambda grid: costs[grid])
     ours, theirs = costs[grid], _as_written(stencil, needs_copy, context)
     added = [atom for atom in stencil.sources if _would_not_be_held(atom, stencil, context)]
@@ -113,7 +117,7 @@ def _is_only_fused(atom: Atom, context: Context) -> bool:
     )
 
 
-def _by_rows(stencil: Stencil, grid: Grid, context: Context) -> _Cost:
+def _by_rows(stencil: Stencil, grid: Grid, is_donated: bool, context: Context) -> _Cost:
     root = stencil.root.atom
     reads = {term: Read(term, grid) for term in stencil.reads if size_of(term.atom) > 1}
     gathers = [read for read in reads.values() if read.is_gathered]
@@ -129,9 +133,9 @@ def _by_rows(stencil: Stencil, grid: Grid, context: Context) -> _Cost:
         math.prod(read.shape) * dtype_of(root).itemsize for read in gathers if read.shape != grid.shape
     ]
     has_carry = any(dataflow.carry_number(atom, context) is not None for atom in stencil.overwritable)
-    # XLA overwrites no carry that the loop reshapes, and copies a result to give it an inner axis of one.
+    # XLA overwrites no carry or argument that is reshaped, and copies a result to add an inner axis of one.
     if grid.rows != grid.shape and (
-        has_carry or 1 in itertools.dropwhile(lambda size: size == 1, grid.shape)
+        has_carry or is_donated or 1 in itertools.dropwhile(lambda size: size == 1, grid.shape)
     ):
         copies.append(bytes_in(root))
     copies += [grid.length * dtype_of(root).itemsize] * clipped

@@ -34,7 +34,6 @@ Padding = Sequence[tuple[int, ...]]
 _RECYCLED_BYTES = 1 << 25  # The allocator keeps no larger block for reuse.
 _MAX_TURNS = 32  # More would take long to compile.
 _STREAMED_BYTES = 1 << 19
-_CHOICES = frozenset({"clamp", "max", "min", "select_n"})
 
 
 def masking(updates: Sequence[Update]) -> Estimate:
@@ -178,10 +177,17 @@ def holding_reads(carry: Atom, reads: Sequence[JaxprEqn], context: Context) -> E
     stream = STREAM * bytes_in(carry)
     # Before JAX 0.12, a pass that may keep an old element stores under a mask, which is slow.
     if _compat.JAX_VERSION < (0, 12) and any(
-        eqn.primitive.name in _CHOICES for eqn in context.consumers(carry)
+        _chooses_elements(eqn, context) for eqn in context.consumers(carry)
     ):
         return Estimate(2 * stream, 4 * stream)
     return Estimate(2 * stream, stream + _holding_reads(reads, 120.0))
+
+
+def _chooses_elements(eqn: JaxprEqn, context: Context) -> bool:
+    """A choice between whole arrays becomes a branch around the loop."""
+    if eqn.primitive.name == "select_n":
+        return bool(dataflow.unbroadcast(eqn.invars[0], context)[1])
+    return eqn.primitive.name in ("clamp", "max", "min")
 
 
 def _holding_reads(reads: Sequence[JaxprEqn], launch: float) -> float:

@@ -74,7 +74,8 @@ def _choose(context: Context, judge: Judge) -> Iterator[tuple[Atom, tuple[Stenci
 def _worthwhile_grid(stencil: Stencil, is_held: bool, context: Context, judge: Judge) -> Grid | None:
     if not stencil.has_shifts or _only_fills_a_slab(stencil):
         return None
-    grid, estimate = cost.stencils.best_grid(stencil, is_held, judge.needs_copy, context)
+    is_donated = any(judge.is_donated(atom, context) for atom in stencil.overwritable)
+    grid, estimate = cost.stencils.best_grid(stencil, is_held, is_donated, judge.needs_copy, context)
     if judge.outputs_may_fuse(context):
         estimate = estimate._replace(after=estimate.after + cost.stencils.holding_outputs(stencil, context))
     return grid if judge.would_accept([stencil.root.atom, *stencil.sources], estimate, context) else None
