@@ -1,6 +1,6 @@
 """``cj.jit`` over ``jax.jit`` across sizes and outer transformations. The cost model is fitted to this.
 
-python -m benchmarks.sweep [--unseen | --routines] [--sizes 8 1e5] [--under plain vmap grad] [program ...]
+python -m benchmarks.sweep [--unseen | --routines | --carries] [--sizes 8 1e5] [--under vmap] [program ...]
 """
 
 import argparse
@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 import jax_clusterjit as cj
-from benchmarks.programs import arrays, grids, listed, loops, routines, unseen
+from benchmarks.programs import arrays, carries, grids, listed, loops, routines, unseen
 from benchmarks.timing import check, geometric_mean, race
 
 TUNED = listed(grids) | listed(arrays) | listed(loops)
-PROGRAMS = TUNED | listed(unseen) | listed(routines)
+PROGRAMS = TUNED | listed(unseen) | listed(routines) | listed(carries)
 WITHOUT_GRADIENT = {
     "batched_trajectories",
     "collatz_paths",
@@ -60,10 +60,11 @@ def peak_bytes(executable):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", default=list(TUNED))
-    parser.add_argument("--unseen", action="store_true", help="run the programs that nothing was tuned to")
-    parser.add_argument(
-        "--routines", action="store_true", help="run those with windows, sorts and random bits"
-    )
+    for module in (unseen, routines, carries):
+        flag = "--" + module.__name__.rpartition(".")[2]
+        parser.add_argument(
+            flag, dest="group", action="store_const", const=listed(module), help=module.__doc__
+        )
     parser.add_argument("--sizes", nargs="+", type=float, default=[8, 1e3, 3e4, 1e6])
     parser.add_argument("--under", nargs="+", choices=list(OUTER), default=list(OUTER))
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each cell")
@@ -74,9 +75,7 @@ def main():
     )
     print(" " * 26 + "".join(f"{f'{outer} {size:.0e}':>14}" for outer, size in columns))
     speeds = {column: [] for column in columns}
-    for name in (
-        listed(unseen) if options.unseen else listed(routines) if options.routines else options.programs
-    ):
+    for name in options.group or options.programs:
         print(f"{name:26}", end="")
         for outer, size in columns:
             if outer == "grad" and name in WITHOUT_GRADIENT:

@@ -176,7 +176,12 @@ def test_a_layer_that_is_put_elsewhere_or_transposed_is_written_back(every_legal
             new,
         )
 
+    def read_by_another_name(x, i):
+        new = x[i].at[0].add(1)[None]
+        return x.at[i].set(new.squeeze(0)), new
+
     assert "write_through_layer" not in rules(function, ramp(3, 4, 4), 7)
+    assert "write_through_layer" not in rules(read_by_another_name, ramp(3, 4, 4), 7)
 
 
 LENGTH = 50_021
@@ -232,3 +237,40 @@ def test_no_trip_passes_over_the_carry(step, differentiate):
     kernels = re.findall(rf"%(\S+) = \w+\[[\d,]*{LENGTH}\]\S* (?:copy|fusion)\(", loops)
     assert not [name for name in kernels if not re.search("update.slice|scatter", name)]
     assert compiled.memory_analysis().temp_size_in_bytes < 12 * LENGTH
+
+
+def test_a_row_that_is_made_of_itself_is_not_copied_out():
+    def scale(x):
+        return lax.fori_loop(0, len(x), lambda i, x: x.at[i].set(2 * x[i]), x)
+
+    assert "scatter_to_slice" in rules(scale, x := ramp(50, 2000))
+    assert cj.jit(scale).lower(x).compile().memory_analysis().temp_size_in_bytes < x[0].nbytes
+
+
+def test_a_time_level_is_computed_before_it_is_written():
+    def evolve(u):
+        return lax.fori_loop(0, 5, lambda t, u: u.at[t + 1, 1:-1].set(u[t, 2:] + u[t, :-2] - u[t, 1:-1]), u)
+
+    assert "hold_values" in rules(evolve, ramp(6, 5000))
+
+
+def test_the_read_that_decides_a_reset_comes_first():
+    def count(x, i):
+        x = x.at[i].add(1.0)
+        return jnp.where(x[i] > 200, 0.0, x), None
+
+    assert "hold_reads" in rules(lambda x, indices: lax.scan(count, x, indices), ramp(LENGTH), np.arange(300))
+
+
+def test_a_choice_that_differs_between_devices():
+    def run(x, limit):
+        def step(x, i):
+            new = x.at[i].add(1.0)
+            return lax.cond(new[i + 1] < limit[0], lambda: new, lambda: x), None
+
+        return lax.scan(step, x, jnp.arange(20))[0][None] + limit
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",))
+    function = jax.shard_map(run, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+    args = ramp(LENGTH), np.float32([5, 10])
+    assert_same(cj.jit(function)(*args), jax.jit(function)(*args))

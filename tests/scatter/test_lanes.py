@@ -227,3 +227,9 @@ def test_lanes_that_are_split_over_devices_stay_as_they_are():
     x = jax.device_put(ramp(1000, 256), jax.NamedSharding(mesh, jax.P("x")))
     assert "all-" not in cj.jit(jax.vmap(recurrence)).lower(x).compile().as_text()
     assert_same(cj.jit(jax.vmap(recurrence))(x), jax.jit(jax.vmap(recurrence))(x))
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_maximum_that_xla_gives_to_its_library_is_left_there():
+    loop = jax.vmap(lambda x: lax.fori_loop(0, 2, lambda i, x: x.at[i].set(x[2:].max(0)), x))
+    assert "lanes_innermost" not in rules(loop, awkward(np.random.default_rng(0), (LANES, 6, 128)))

@@ -450,3 +450,25 @@ def test_a_primitive_that_this_platform_never_lowers():
         primitive.def_abstract_eval(lambda u: u)
         mlir.register_lowering(primitive, mlir.lower_fun(definition))
     assert rules(lambda u: smooth(lax.platform_dependent(u, tpu=for_tpus.bind, default=doubled.bind)), GRID)
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="XLA vectorises it")
+@pytest.mark.parametrize("method", ["max", "min"])
+def test_extremes_by_their_bits(method):
+    kinds = np.float32([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1e-40, -1e-40, 2e-40, 1, -1])
+    old, new = (np.tile(grid.reshape(-1, 1), (40, 8)) for grid in np.meshgrid(kinds, kinds))
+    largest = cj.jit(lambda x, i, v: x.at[i].max(v))(old, np.arange(len(old)), new)
+    assert not np.signbit(largest[np.isnan(largest)]).any()
+    assert "compare_bits" in rules(lambda x, i, v: getattr(x.at[i], method)(v), old, np.arange(len(old)), new)
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, jnp.bfloat16])
+def test_other_floats_are_interleaved_by_a_select_but_not_padded(dtype):
+    def interleave(x):
+        return jnp.zeros((512, 1024), x.dtype).at[:, ::2].set(x).at[:, 1::2].set(x[::-1])
+
+    def relax(x):
+        return x.at[1:-1, 1:-1].set(jnp.where(x[2:, 2:] == 0, x[:-2, 1:-1], x[1:-1, :-2]))
+
+    assert "writes_to_select" in rules(interleave, ramp(512, 512, dtype=dtype))
+    assert "writes_to_select" not in rules(relax, ramp(512, 512, dtype=dtype))

@@ -1,13 +1,15 @@
 """A ``cond`` becomes forms in which XLA does not copy the arrays that it updates."""
 
 import functools
+from typing import Any
 
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
-from jax_clusterjit._passes.scatter import cost, dataflow, masking
+from jax_clusterjit._passes.scatter import cost, masking
+from jax_clusterjit._passes.scatter.buffers import reused_operands
 from jax_clusterjit._passes.scatter.fence import fence_p
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.update import has_static_shape, zeros_like
@@ -19,7 +21,10 @@ def choice_to_select(eqn: JaxprEqn, context: Context, judge: Judge) -> Replaceme
         return None
     insides = list(map(Context, eqn.params["branches"]))
     chosen: dict[int, list[int]] = {}
-    for number in range(len(eqn.outvars)):
+    for number, result in enumerate(eqn.outvars):
+        # In a ``shard_map``, a select would vary over the devices wherever its predicate does.
+        if not _varying(eqn.invars[0]) <= _varying(result):
+            continue
         given = [inside.input_number(inside.jaxpr.jaxpr.outvars[number]) for inside in insides]
         if len(places := [1 + place for place in given if place is not None]) == 2:
             first, second = (eqn.invars[place] for place in places)
@@ -46,7 +51,7 @@ def choice_to_select(eqn: JaxprEqn, context: Context, judge: Judge) -> Replaceme
 
 def branches_to_loops(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
     """Each branch is a loop of one trip or none, which XLA runs in place."""
-    if not _is_plain_cond(eqn) or not (buffers := dataflow.reused_operands(eqn)):
+    if not _is_plain_cond(eqn) or not (buffers := reused_operands(eqn)):
         return None
     arrays = [eqn.outvars[number] for number in buffers]
     if not judge.accepts_routine(
@@ -82,6 +87,10 @@ def _in_loops(cond: JaxprEqn, buffers: dict[int, int], which: Array, *operands: 
             lambda state: state[0], functools.partial(run, branch), (which == case, results)
         )
     return results
+
+
+def _varying(atom: Any) -> frozenset[str]:
+    return atom.aval.mat.varying
 
 
 def _is_plain_cond(eqn: JaxprEqn) -> bool:

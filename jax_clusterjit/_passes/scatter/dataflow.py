@@ -1,17 +1,15 @@
 """How values flow around an update, as far as that decides what XLA can fuse or do in place."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal
 
 from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
-from jax_clusterjit._ir.inspection import runs
 from jax_clusterjit._passes.scatter.update import UPDATES, has_static_shape, shape_of, size_of
 
 ELEMENTWISE = _numpy.names_with(_numpy.Trait.ELEMENTWISE) | {"pvary"}
@@ -53,7 +51,7 @@ TRANSCENDENTAL = frozenset(
 )
 
 # Searches stop after this many equations, which keeps the passes linear in the program's size.
-_HORIZON = 96
+HORIZON = 96
 
 
 class Expression(NamedTuple):
@@ -77,7 +75,7 @@ def expression(atom: Atom, target: Atom | None, context: Context) -> Expression:
 
 def _fused_producers(atom: Atom, stop: Atom | None, context: Context) -> Iterator[JaxprEqn]:
     pending, seen = [atom], {id(atom), id(stop)}
-    while pending and len(seen) < _HORIZON:
+    while pending and len(seen) < HORIZON:
         eqn = context.producer(pending.pop(0))
         if eqn and eqn.primitive.name in FUSIBLE:
             yield eqn
@@ -88,7 +86,7 @@ def _fused_producers(atom: Atom, stop: Atom | None, context: Context) -> Iterato
 
 def fuses_badly(atom: Atom, context: Context, outputs_may_fuse: bool) -> bool:
     """Whether XLA, fusing ``atom`` into its readers, might compute it twice or stop vectorising them."""
-    for _ in range(_HORIZON):
+    for _ in range(HORIZON):
         readers = context.consumers(atom)
         if len({id(eqn) for eqn in readers}) + context.is_output(atom) > 1:
             return True
@@ -144,7 +142,7 @@ def weight(eqn: JaxprEqn) -> int:
 def kernel_count(atom: Atom, context: Context) -> int:
     """In how many kernels XLA would compute ``atom``, if it repeats that for each reader."""
     pending, seen, kernels = list(context.consumers(atom)), set(), int(context.is_output(atom))
-    while pending and len(seen) < _HORIZON:
+    while pending and len(seen) < HORIZON:
         if id(eqn := pending.pop()) not in seen:
             seen.add(id(eqn))
             is_fused = is_fused_away(eqn, context)
@@ -156,7 +154,7 @@ def kernel_count(atom: Atom, context: Context) -> int:
 def ends_in_costly_step(atom: Atom, context: Context) -> bool:
     """Whether ``atom`` goes only into a division or the like, which XLA computes before any broadcast."""
     size = size_of(atom)
-    for _ in range(_HORIZON):
+    for _ in range(HORIZON):
         if not (context.is_used_once(atom) and has_one_reader(atom, ELEMENTWISE | RESHAPES, context)):
             break
         (reader,) = context.consumers(atom)
@@ -172,7 +170,7 @@ def ends_in_costly_step(atom: Atom, context: Context) -> bool:
 
 def last_updated(atom: Atom, context: Context) -> Atom:
     """What ``atom`` becomes after the updates, if any, of which each is the only use of its operand."""
-    for _ in range(_HORIZON):
+    for _ in range(HORIZON):
         readers = context.consumers(atom)
         if not (readers and context.is_used_once(atom) and _is_written_by(atom, readers[0])):
             break
@@ -207,91 +205,6 @@ def is_small_reader(eqn: JaxprEqn, array: Atom) -> bool:
     return bool(results) and 4 * sum(map(size_of, results)) <= size_of(array)
 
 
-def overwritten(eqn: JaxprEqn) -> list[Atom]:
-    """The operands that ``eqn`` may change in place."""
-    return [eqn.invars[place] for place in reused_operands(eqn).values()]
-
-
-def reused_operands(eqn: JaxprEqn) -> dict[int, int]:
-    """For each result of an update, or of a loop or branch with one, the operand whose buffer it may take."""
-    name = eqn.primitive.name
-    if name in UPDATES:
-        return {0: 0}
-    if name not in LOOPS | {"cond"} or not runs(eqn, UPDATES):
-        return {}
-    if name in LOOPS:
-        first = len(eqn.invars) - len(eqn.outvars) if name == "while" else _compat.scan_arity(eqn)[0]
-        return {number: first + number for number, (old, new) in enumerate(carries(eqn)) if new is not old}
-    found: dict[int, int] = {}
-    for number, sources in enumerate(zip(*map(_sources, eqn.params["branches"]), strict=True)):
-        places = [1 + given for given, _ in sources if given is not None]
-        arrays = {id(eqn.invars[place]) for place in places}
-        is_new = arrays.isdisjoint(id(eqn.invars[place]) for place in found.values())
-        if (
-            len(places) == len(sources)
-            and len(arrays) == 1
-            and is_new
-            and any(is_changed for _, is_changed in sources)
-        ):
-            found[number] = places[0]
-    return found
-
-
-@_compat.weakref_lru_cache
-def _sources(branch: ClosedJaxpr) -> list[tuple[int | None, bool]]:
-    """For each result, the input whose buffer it may take, and whether it is changed on the way."""
-    inputs = {var: (number, False) for number, var in enumerate(branch.jaxpr.invars)}
-    for eqn in branch.eqns:
-        for number, place in reused_operands(eqn).items():
-            if isinstance(array := eqn.invars[place], Var) and array in inputs:
-                inputs[eqn.outvars[number]] = inputs[array][0], True
-    return [
-        inputs.get(atom, (None, True)) if isinstance(atom, Var) else (None, True)
-        for atom in branch.jaxpr.outvars
-    ]
-
-
-def flows_only_into(eqn: JaxprEqn, sink: JaxprEqn, context: Context) -> bool:
-    """Whether all that is computed from ``eqn`` is computed on the way to ``sink``."""
-    return _ways_out(eqn, sink, frozenset(), context) is not None
-
-
-def escaping(read: JaxprEqn, sink: JaxprEqn, context: Context) -> list[JaxprEqn]:
-    """What must be in memory for ``read`` to be over before ``sink``: nothing, some sums of it, or itself."""
-    sums = _ways_out(read, sink, REDUCTIONS, context)
-    return [read] if sums is None else [eqn for eqn in sums if not _leads_to(eqn, sink, context)]
-
-
-def _leads_to(eqn: JaxprEqn, sink: JaxprEqn, context: Context) -> bool:
-    reached = [eqn]
-    for current in itertools.islice(reached, _HORIZON):
-        readers = (reader for var in current.outvars for reader in context.consumers(var))
-        reached += [reader for reader in readers if reader not in reached]
-    return sink in reached
-
-
-def _ways_out(
-    eqn: JaxprEqn, sink: JaxprEqn, exits: frozenset[str], context: Context
-) -> list[JaxprEqn] | None:
-    """The ``exits`` before ``sink`` that are computed from ``eqn``, if all else is on the way to these."""
-    pending, seen, found = [eqn], {id(sink)}, []
-    while pending:
-        current = pending.pop()
-        if len(seen) > _HORIZON or context.position(current) > context.position(sink):
-            return None
-        if current.primitive.name in exits:
-            found.append(current)
-            continue
-        for var in current.outvars:
-            if context.is_output(var):
-                return None
-            pending += {
-                id(reader): reader for reader in context.consumers(var) if id(reader) not in seen
-            }.values()
-            seen.update(map(id, pending))
-    return found
-
-
 def carry_number(atom: Atom, context: Context) -> int | None:
     """Which of its loop's carried values the input ``atom`` is."""
     loop, number = context.caller, context.input_number(atom)
@@ -313,7 +226,7 @@ def inputs_behind(atom: Atom, context: Context) -> set[int | None]:
         eqn, carry = context.producer(atom), carry_number(atom, context)
         if eqn:
             operands = [a for a in _aligned_operands(eqn, atom) if shape_of(a)]
-            if len(seen) > 4 * _HORIZON or {*map(shape_of, operands)} != {shape_of(atom)}:
+            if len(seen) > 4 * HORIZON or {*map(shape_of, operands)} != {shape_of(atom)}:
                 found.add(None)
             pending += [(operand, context) for operand in operands]
         elif context.parent is None:

@@ -95,7 +95,11 @@ def compare_bits(update: Update, context: Context, judge: Judge) -> Replacement 
         bits &= jnp.where(
             bits & np.int32(0x7F800000), np.int32(-1), np.int32(-(2**31))
         )  # XLA flushes subnormals.
-        return [(bits | -((old != old) | (new != new)).astype(np.int32)).view(np.float32)]
+        return [
+            jnp.where(jnp.isnan(old) | jnp.isnan(new), np.float32(np.nan).view(np.int32), bits).view(
+                np.float32
+            )
+        ]
 
     def compute(*operands: Array) -> Array:
         scalars = [var.aval for var in update.eqn.params["update_jaxpr"].invars]

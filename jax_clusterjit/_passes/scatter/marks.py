@@ -24,11 +24,11 @@ from jax_clusterjit._passes.scatter.update import Update, dtype_of, shape_of, si
 
 
 class _Places(NamedTuple):
-    """Where a mask is ``value``: at ``count`` positions along ``axes``, and all along the other axes."""
+    """Where a mask is ``value``: at a ``number`` of positions along ``axes``, and all along the others."""
 
     value: bool
     axes: list[int]
-    count: int
+    number: int
     operands: list[Atom]
     # From the operands, the positions along each of the axes. One that is -1 marks nothing.
     positions: Callable[..., list[Array]]
@@ -47,7 +47,7 @@ def select_to_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replaceme
     shape = shape_of(old)
     window = math.prod(size for axis, size in enumerate(shape) if axis not in places.axes)
     estimate = cost.marks.updating(
-        eqn, places.count, window, places.filled, judge.may_overwrite(old, eqn, context), context
+        eqn, places.number, window, places.filled, judge.may_overwrite(old, eqn, context), context
     )
     if not judge.accepts_routine("select_to_update", eqn, estimate, context):
         return None
@@ -98,6 +98,8 @@ def _written(mask: Atom, context: Context) -> _Places | None:
     """``zeros.at[i].set(True)``, or a comparison with zero of ``zeros.at[i].set(nonzero)``."""
     eqn, value = context.producer(mask), True
     if eqn and eqn.primitive.name in ("eq", "ne") and dataflow.uniform_value(eqn.invars[1], context) == 0:
+        if shape_of(eqn.invars[0]) != shape_of(mask):
+            return None
         mask, value = eqn.invars[0], eqn.primitive.name == "ne"
     update = Update.of(context.producer(mask))
     if not (update and update.is_set and _writes_whole_slices(update) and update.dtype.kind in "biu"):
@@ -130,9 +132,10 @@ def read_back(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | No
     if not (_writes_whole_slices(update) and size_of(update.values) and (update.is_set or update.turns == 1)):
         return None
     read = Update.undoing(eqn)
-    if eqn.invars[1] is not update.index_atoms[0] or (read.dnums, read.window) != (
-        update.dnums,
-        update.window,
+    if (
+        eqn.invars[1] is not update.index_atoms[0]
+        or read.dnums != update.dnums
+        or read.window != update.window
     ):
         return None
     if dataflow.uniform_value(update.operand, context) is None or not context.is_used_once(update.result):
@@ -148,7 +151,7 @@ def read_back(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | No
         if update.turns == 1:
             last = numbers
         elif by_pairs:
-            last = jnp.where(rows[:, None] == rows[:, None].T, numbers[None], -1).max(1)
+            last = jnp.where(rows[:, None] == rows, numbers, -1).max(1)
         else:
             last = jnp.full(extent, -1, np.int32).at[rows].max(numbers)[rows]
         if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:

@@ -89,7 +89,10 @@ def plan_layers(context: Context, judge: Judge) -> Plan:
         updates = masking.updates_between(layer, new, context)[::-1]
         if not (updates and (corner := _place(outer, layer, new, context))) or new in plan:
             continue
-        is_read = not all(map(context.is_used_once, (new, outer.values)))
+        atom = outer.values
+        while atom is not new and context.is_used_once(atom) and (reshape := context.producer(atom)):
+            atom = reshape.invars[0]
+        is_read = not context.is_used_once(atom)
         # If the write were skipped, the array would not hold the new layer.
         if is_read and not (outer.clips or regions.locate(outer, context)):
             continue

@@ -4,66 +4,25 @@ XLA fuses a read into whatever uses it. If that runs after the update, the old a
 """
 
 import collections
-import functools
 import heapq
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jax_clusterjit import _compat
+from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
-from jax_clusterjit._ir.bodies import LOOPS
 from jax_clusterjit._ir.context import is_plain_array, variables
 from jax_clusterjit._ir.retracing import bind, split
-from jax_clusterjit._passes.scatter import cost, dataflow
-from jax_clusterjit._passes.scatter.fence import fence, fence_p, fenced, unchanged
+from jax_clusterjit._passes.scatter import buffers, cost, dataflow
+from jax_clusterjit._passes.scatter.fence import fence_p, fenced, unchanged
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
-from jax_clusterjit._passes.scatter.update import UPDATES, Update
+from jax_clusterjit._passes.scatter.update import Update
 
 _FUSED_READS = dataflow.READS | dataflow.REDUCTIONS
-
-
-def hold_values(update: Update, context: Context, judge: Judge) -> Replacement | None:
-    """Values that read their own operand in several places are computed before the write starts."""
-    work = dataflow.expression(update.values, update.operand, context)
-    if update.count > 1 or len(work.self_reads) < 2:
-        return None
-    # XLA computes what has other uses in a kernel of its own, with no copies.
-    if not any(dataflow.flows_only_into(read, update.eqn, context) for read in work.self_reads[1:]):
-        return None
-    if not judge.accepts(
-        "hold_values", [update], cost.updates.holding_values(update, work, context), context
-    ):
-        return None
-    return Replacement(
-        lambda array, values, *rest: update.apply(array, fence(values), *rest), update.operands
-    )
-
-
-def hold_result(update: Update, context: Context, judge: Judge) -> Replacement | None:
-    """XLA repeats an update within each of its readers, and so must copy the carry that it overwrites."""
-    is_carried = dataflow.carry_number(update.operand, context) is not None and context.is_output(
-        update.result
-    )
-    readers = [eqn for eqn in context.consumers(update.result) if eqn.primitive.name in dataflow.FUSIBLE]
-    if update.count > 1 or not is_carried or not readers:
-        return None
-    if not judge.accepts("hold_result", [update], cost.updates.holding_result(update), context):
-        return None
-    return fenced(unchanged(update.eqn))
-
-
-def hold_sine(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacement | None:
-    """XLA takes a sine for cheap and repeats it in each update that needs it, but calls the C library."""
-    if eqn.primitive.name not in ("sin", "cos") or not is_plain_array(eqn.outvars[0].aval):
-        return None
-    estimate = cost.updates.holding_sine(eqn.outvars[0], dataflow.kernel_count(eqn.outvars[0], context))
-    if not context.depends_on_inputs(eqn.outvars[0]) or not judge.would_accept(eqn.invars, estimate, context):
-        return None
-    judge.record("hold_sine", eqn)
-    return fenced(unchanged(eqn))
 
 
 def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
@@ -81,7 +40,7 @@ def postpone_updates(closed: ClosedJaxpr) -> ClosedJaxpr:
     waits = collections.Counter(itertools.chain.from_iterable(followers))
 
     def priority(position: int) -> tuple[bool, int]:
-        return bool(dataflow.overwritten(eqns[position])), position
+        return bool(buffers.overwritten(eqns[position])), position
 
     ready = sorted(priority(position) for position in range(len(eqns)) if not waits[position])
     order = []
@@ -100,7 +59,7 @@ def _reads_after_a_write(eqns: Sequence[JaxprEqn]) -> bool:
     for eqn in eqns:
         if not overwritten.isdisjoint(map(id, eqn.invars)):
             return True
-        overwritten.update(map(id, variables(dataflow.overwritten(eqn))))
+        overwritten.update(map(id, variables(buffers.overwritten(eqn))))
     return False
 
 
@@ -115,8 +74,8 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
         producer = context.producer(update.operand)
         if producer is None and judge.needs_copy(update, context):
             continue
-        lasting = [eqn for eqn in readers if not dataflow.flows_only_into(eqn, update.eqn, context)]
-        escaping = [*dict.fromkeys(e for eqn in lasting for e in dataflow.escaping(eqn, update.eqn, context))]
+        lasting = [eqn for eqn in readers if not buffers.flows_only_into(eqn, update.eqn, context)]
+        escaping = [*dict.fromkeys(e for eqn in lasting for e in buffers.escaping(eqn, update.eqn, context))]
         # XLA also fuses an update into a read of its result, and so keeps the array before it alive.
         is_rewritten = Update.of(producer) is not None and all(
             dataflow.is_small_reader(eqn, update.operand) for eqn in readers
@@ -132,79 +91,58 @@ def plan_reads_first(context: Context, judge: Judge) -> Plan:
             held.update({producer.outvars[0]: producer} if producer and is_rewritten else {})
             # Values that read the operand on their own must be computed first as well.
             count = 1 if judge.on_cpu and len(lasting) == len(readers) else len(update.operands)
-            operands = [*update.operands, *(_used_result(eqn, context) for eqn in escaping)]
-            plan[update.result] = Replacement(functools.partial(_update_after, update, count), operands)
-    for writer in context.bodies if judge.on_cpu and cost.trips(context) > 1 else ():
-        if reads := _reads_to_wait_for(writer, context, judge):
-            judge.record("reads_before_write", writer)
-            eqns = [eqn for eqns in reads.values() for eqn in eqns]
-            held.update({eqn.outvars[0]: eqn for eqn in eqns if eqn.primitive.name in _FUSED_READS})
-            operands = [*writer.invars, *(_used_result(eqn, context) for eqn in eqns)]
-            plan[writer.outvars[0]] = Replacement(functools.partial(_run_after, writer, [*reads]), operands)
+            plan[update.result] = _after(escaping, update.eqn, range(count), context)
     for var, eqn in held.items():
         plan[var] = fenced(plan.get(var) or unchanged(eqn))
     return plan
 
 
-def _reads_to_wait_for(writer: JaxprEqn, context: Context, judge: Judge) -> dict[int, list[JaxprEqn]]:
-    """For each operand that a loop or a branch could then overwrite, its other readers."""
-    found = {}
-    for array in dataflow.overwritten(writer):
-        readers = [eqn for eqn in context.consumers(array) if eqn is not writer]
-        if (
-            readers
-            and is_plain_array(array.aval)
-            and context.consumers(array)[-1] is writer
-            and judge.may_overwrite(array, writer, context)
-            and all(dataflow.is_small_reader(eqn, array) for eqn in readers)
-            and not all(dataflow.flows_only_into(eqn, writer, context) for eqn in readers)
-            and judge.would_accept([array], cost.updates.ordering(array, readers, context), context)
-        ):
-            found[writer.invars.index(array)] = readers
-    return {} if writer.effects else found
-
-
-def _run_after(writer: JaxprEqn, numbers: list[int], *operands: Array) -> list[Array]:
-    own, reads = split(operands, len(writer.invars))
-    waiting = dict(zip(numbers, fence_p.bind(*(own[number] for number in numbers), *reads), strict=False))
-    return bind(writer, *(waiting.get(number, operand) for number, operand in enumerate(own)))
-
-
-def plan_held_reads(context: Context, judge: Judge) -> Plan:
-    """An elementwise pass can overwrite a carry only if it does not read a row or column of it as well."""
+def plan_reads_before_loops(context: Context, judge: Judge) -> Plan:
+    """The same for an inner loop or a branch that updates the array."""
     plan: Plan = {}
-    if context.caller is None or context.caller.primitive.name not in LOOPS:
-        return plan
-    for old, new in dataflow.carries(context.caller):
-        if not is_plain_array(old.aval):
-            continue
-        updated = (
-            eqn.outvars[0] for eqn in context.consumers(old) if Update.of(eqn) and eqn.invars[0] is old
-        )
-        carry = dataflow.last_updated(next(updated, old), context)
-        reads = [eqn for eqn in context.consumers(carry) if eqn.primitive.name not in dataflow.ELEMENTWISE]
-        if not reads or not all(
-            eqn.primitive.name in dataflow.READS and dataflow.is_small_reader(eqn, carry) for eqn in reads
-        ):
-            continue
-        if carry is not old and all(dataflow.ends_in_costly_step(eqn.outvars[0], context) for eqn in reads):
-            continue
-        new = dataflow.strip(new, UPDATES | {"fence"}, context)
-        fused = {id(eqn) for eqn in dataflow.expression(new, carry, context).self_reads}
-        if fused.isdisjoint(map(id, reads)) or fused.issubset(map(id, reads)):
-            continue
-        if judge.would_accept([carry], cost.updates.holding_reads(carry, reads, context), context):
-            judge.record("hold_reads", reads[0])
-            held = filter(None, [*reads, context.producer(carry)])  # Or XLA repeats an update in its reads.
-            plan.update({eqn.outvars[0]: fenced(unchanged(eqn)) for eqn in held})
+    for writer in context.bodies if cost.trips(context) > 1 else ():
+        places = buffers.reused_operands(writer).values() if not writer.effects else ()
+        awaited = {
+            place: _reads_to_wait_for(writer, writer.invars[place], context, judge) for place in places
+        }
+        if reads := [eqn for eqns in awaited.values() for eqn in eqns]:
+            judge.record("reads_before_write", writer)
+            plan |= {
+                eqn.outvars[0]: fenced(unchanged(eqn)) for eqn in reads if eqn.primitive.name in _FUSED_READS
+            }
+            plan[writer.outvars[0]] = _after(
+                reads, writer, [place for place in places if awaited[place]], context
+            )
     return plan
 
 
-def _update_after(update: Update, count: int, *operands: Array) -> Array:
-    """``update``, whose first ``count`` operands wait for the reads that follow its own."""
-    own, reads = split(operands, len(update.operands))
-    own[:count] = fence_p.bind(*own[:count], *reads)[:count] if reads else own[:count]
-    return update.apply(*own)
+def _reads_to_wait_for(writer: JaxprEqn, array: Atom, context: Context, judge: Judge) -> list[JaxprEqn]:
+    readers = [eqn for eqn in context.consumers(array) if eqn is not writer]
+    is_worthwhile = (
+        is_plain_array(array.aval)
+        and not all(buffers.flows_only_into(eqn, writer, context) for eqn in readers)
+        and context.consumers(array)[-1] is writer
+        and judge.may_overwrite(array, writer, context)
+        and all(dataflow.is_small_reader(eqn, array) for eqn in readers)
+        and judge.would_accept([array], cost.updates.ordering(array, readers, context), context)
+    )
+    return readers if is_worthwhile else []
+
+
+def _after(
+    reads: Sequence[JaxprEqn], writer: JaxprEqn, places: Sequence[int], context: Context
+) -> Replacement:
+    """``writer``, whose operands at these ``places`` wait for ``reads``."""
+
+    def compute(*operands: Array) -> Any:
+        own, awaited = split(operands, len(writer.invars))
+        waiting = fence_p.bind(*(own[place] for place in places), *awaited) if awaited else ()
+        for place, operand in zip(places, waiting, strict=False):
+            own[place] = operand
+        results = bind(writer, *own)
+        return results if writer.primitive.multiple_results else results[0]
+
+    return Replacement(compute, [*writer.invars, *(_used_result(eqn, context) for eqn in reads)])
 
 
 def _used_result(eqn: JaxprEqn, context: Context) -> Var:

@@ -1,6 +1,6 @@
 """Follows a value back to where it is computed, through the sequences that one ``scan`` hands to another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -27,7 +27,7 @@ def origin(atom: Atom, context: Context, depth: int = 0) -> Origin | None:
         )
         carried = _compat.scan_arity(eqn)[1]
         pairs = list(zip(body.jaxpr.jaxpr.outvars, eqn.outvars, strict=True))[carried:]
-        inner = _renamed(atom, [pair[::-1] for pair in pairs])
+        inner = _renamed(atom, [(stack, element) for element, stack in pairs])
         return _through(inner and origin(inner, body, depth - 1), pairs)
     if loop and context.parent and number is not None and loop.primitive.name == "scan":
         first = sum(_compat.scan_arity(loop))
@@ -44,11 +44,11 @@ def _constants(scan: JaxprEqn) -> list[Atom]:
     return list(scan.invars[: _compat.scan_arity(scan)[0]])
 
 
-def _through(found: Origin | None, pairs: list[tuple[Atom, Atom]]) -> Origin | None:
+def _through(found: Origin | None, pairs: Sequence[tuple[Atom, Atom]]) -> Origin | None:
     return found and found._replace(name_here=lambda other: _renamed(found.name_here(other), pairs))
 
 
-def _renamed(atom: Atom | None, pairs: list[tuple[Atom, Atom]]) -> Atom | None:
+def _renamed(atom: Atom | None, pairs: Sequence[tuple[Atom, Atom]]) -> Atom | None:
     return next((new for old, new in pairs if old is atom), None)
 
 

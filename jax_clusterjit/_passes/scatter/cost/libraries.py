@@ -19,7 +19,6 @@ FUSED_TERMS = 32  # XLA makes a tree of longer reductions, with its terms in mem
 _VECTOR = 8  # The library is slow along an axis that does not fill one.
 _POLYNOMIALS = frozenset({"erf_inv", "exp", "log", "log1p", "logistic", "tanh"})  # XLA vectorises these.
 _LIBRARY_REDUCTIONS = frozenset({"dot_general", "reduce_max", "reduce_min", "reduce_sum", *CALLS})
-_HORIZON = 96  # The arrays that a search visits.
 _TERM = 0.2  # For each term of a fused loop.
 
 
@@ -96,13 +95,13 @@ def _is_streamed(terms: Atom, context: Context) -> bool:
 def _is_reduced_again(sums: Atom, context: Context) -> bool:
     """Whether ``sums`` go through elementwise work into a reduction or a product, or might in a call."""
     reached, passing = [sums], dataflow.ELEMENTWISE | dataflow.RESHAPES
-    for atom in itertools.islice(reached, _HORIZON):
+    for atom in itertools.islice(reached, dataflow.HORIZON):
         for eqn in context.consumers(atom):
             if eqn.primitive.name in _LIBRARY_REDUCTIONS and dtype_of(atom).kind == "f":
                 return True
             if eqn.primitive.name in passing and eqn.outvars[0] not in reached:
                 reached.append(eqn.outvars[0])
-    return len(reached) > _HORIZON
+    return len(reached) > dataflow.HORIZON
 
 
 def _fused(terms: int) -> float:

@@ -23,9 +23,8 @@ def cumsum_in_blocks(eqn: JaxprEqn, context: Context, judge: Judge) -> Replaceme
     length = shape_of(operand)[axis]
     if length == 1 or dtype_of(operand) not in VECTORISED or not context.depends_on_inputs(operand):
         return None
-    if not judge.would_accept(eqn.invars, cost.prefix_sums.in_blocks(eqn, context), context):
+    if not judge.accepts_routine("cumsum_in_blocks", eqn, cost.prefix_sums.in_blocks(eqn, context), context):
         return None
-    judge.record("cumsum_in_blocks", eqn)
     block = cost.prefix_sums.block_length(length)
     return Replacement(functools.partial(_in_blocks, axis, eqn.params["reverse"], block), eqn.invars)
 

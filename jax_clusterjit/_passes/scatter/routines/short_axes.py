@@ -46,9 +46,11 @@ def fuse_short_axes(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacemen
         estimate, compute = cost.libraries.sort(eqn), functools.partial(sort_by_counting, eqn)
     else:
         return None
-    if not context.depends_on_inputs(eqn.outvars[0]) or not judge.would_accept(eqn.invars, estimate, context):
+    if not (
+        context.depends_on_inputs(eqn.outvars[0])
+        and judge.accepts_routine("fuse_short_axes", eqn, estimate, context)
+    ):
         return None
-    judge.record("fuse_short_axes", eqn)
     return Replacement(compute, eqn.invars)
 
 
