@@ -92,9 +92,8 @@ def compare_bits(update: Update, context: Context, judge: Judge) -> Replacement 
 
     def combine(old: Array, new: Array) -> list[Array]:
         bits = ranks(extreme(ranks(old.view(np.int32)), ranks(new.view(np.int32))))
-        bits &= jnp.where(
-            bits & np.int32(0x7F800000), np.int32(-1), np.int32(-(2**31))
-        )  # XLA flushes subnormals.
+        # XLA flushes a subnormal, whose exponent is zero.
+        bits &= jnp.where(bits & np.int32(0x7F800000), np.int32(-1), np.int32(-(2**31)))
         return [
             jnp.where(jnp.isnan(old) | jnp.isnan(new), np.float32(np.nan).view(np.int32), bits).view(
                 np.float32

@@ -101,8 +101,8 @@ def _for_second_generator(eqn: JaxprEqn, context: Context) -> Replacement | None
     if eqn.primitive.name in _SCALAR_IN_UPDATES and size_of(eqn.outvars[0]) > 1:
         fused = context.remember(_fused_into_updates, lambda: _fused_into_updates(context))
         return fenced(unchanged(eqn)) if eqn in fused else None
-    update = Update.of(eqn)
-    return expansion.expand(update) if update and update.is_scatter else None
+    update = Update.of(eqn)  # XLA expands a scatter of one window itself.
+    return expansion.expand(update) if update and update.count != 1 else None
 
 
 def _fused_into_updates(context: Context) -> set[JaxprEqn]:
