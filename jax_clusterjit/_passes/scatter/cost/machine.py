@@ -27,7 +27,7 @@ _CACHE_WAYS, _PAGE = 16, 4096
 _TINY_PROGRAM_OPERATIONS = 4000
 _LONG_ROW, _EVEN_SHARE = 2048, 64
 _LONG_RUN = 64
-_SMALL_STEP = 256
+_SMALL_STEP, _FEW_WINDOWS = 256, 32
 _PASSES_TO_REMOVE = frozenset({"add_any", "broadcast_in_dim", "eq", "fence", "iota", "select_n"})
 _WHILE_TRIPS = 32  # A guess.
 
@@ -118,7 +118,7 @@ def _has_small_steps(body: ClosedJaxpr) -> bool:
     return all(
         not eqn.effects
         and all(map(has_static_shape, (*eqn.invars, *eqn.outvars)))
-        and dataflow.touched(eqn) < _SMALL_STEP
+        and dataflow.touched(eqn) < (_FEW_WINDOWS if "dimension_numbers" in eqn.params else _SMALL_STEP)
         for eqn in steps
     )
 

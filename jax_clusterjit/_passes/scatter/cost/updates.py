@@ -175,7 +175,11 @@ def ordering(array: Atom, reads: Sequence[JaxprEqn], context: Context) -> Estima
 def holding_reads(reads: Sequence[JaxprEqn], launch: float) -> float:
     results = [eqn.outvars[0] for eqn in reads]
     columns = sum(size_of(var) for var in results if shape_of(var)[-1:] == (1,))
-    return launch + holding(results, min(launch, 120.0)) + SCATTERED * columns
+    # The indices of a gather are joined and clipped in two more kernels.
+    gathered = [
+        eqn.invars[1] for eqn in reads if eqn.primitive.name == "gather" and size_of(eqn.invars[1]) > 32
+    ]
+    return launch + holding([*results, *gathered, *gathered], min(launch, 120.0)) + SCATTERED * columns
 
 
 def opaque_indices(update: Update, reads_window: bool) -> Estimate:
