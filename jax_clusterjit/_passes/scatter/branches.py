@@ -53,10 +53,11 @@ def branches_to_loops(eqn: JaxprEqn, context: Context, judge: Judge) -> Replacem
     """Each branch is a loop of one trip or none, which XLA runs in place."""
     if not _is_plain_cond(eqn) or not (buffers := reused_operands(eqn)):
         return None
-    arrays = [eqn.outvars[number] for number in buffers]
-    if not judge.accepts_routine(
-        "branches_to_loops", eqn, cost.loops.branching(eqn, arrays, context), context
-    ):
+    arrays = [
+        eqn.outvars[n] for n, place in buffers.items() if judge.may_overwrite(eqn.invars[place], eqn, context)
+    ]
+    estimate = cost.loops.branching(eqn, arrays, context)
+    if not judge.accepts_routine("branches_to_loops", eqn, estimate, context):
         return None
     return Replacement(functools.partial(_in_loops, eqn, buffers), eqn.invars)
 

@@ -45,10 +45,8 @@ def select_to_update(eqn: JaxprEqn, context: Context, judge: Judge) -> Replaceme
         return None
     old, new = cases if places.value else cases[::-1]
     shape = shape_of(old)
-    window = math.prod(size for axis, size in enumerate(shape) if axis not in places.axes)
-    estimate = cost.marks.updating(
-        eqn, places.number, window, places.filled, judge.may_overwrite(old, eqn, context), context
-    )
+    is_in_place = judge.may_overwrite(old, eqn, context)
+    estimate = cost.marks.updating(eqn, places.axes, places.number, places.filled, is_in_place, context)
     if not judge.accepts_routine("select_to_update", eqn, estimate, context):
         return None
 

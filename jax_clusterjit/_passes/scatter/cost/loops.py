@@ -44,10 +44,12 @@ def branching(cond: JaxprEqn, arrays: Sequence[Atom], context: Context) -> Estim
     branches = cond.params["branches"]
     busy = sum(bool(branch.eqns) for branch in branches)
     names = [eqn.primitive.name for branch in branches for eqn in equations(branch)]
-    is_nested = "cond" in names or sum(name in UPDATES for name in names) > 1
+    is_nested = "cond" in names or sum(name in UPDATES for name in names) > len(arrays)
     is_copied = _compat.JAX_VERSION < (0, 12) and (busy > 1 or len(branches) > 2 or is_nested)
     launch = 2 * min(fence_time(context), 120.0)
-    return Estimate(launch + is_copied * STREAM * sum(map(bytes_in, arrays)), launch * (1 + busy))
+    reused, total = (sum(map(bytes_in, atoms)) for atoms in (arrays, cond.outvars))
+    # Any other result needs a second buffer, from which its loop starts.
+    return Estimate(launch + is_copied * STREAM * reused, launch * (1 + busy), total - reused)
 
 
 def one_kernel(loop: JaxprEqn) -> Estimate:

@@ -1,5 +1,8 @@
 """Estimates for passes over a whole array, against touching the few places that a mask marks."""
 
+import math
+from collections.abc import Sequence
+
 from jax.extend.core import JaxprEqn
 
 from jax_clusterjit._compat import Atom
@@ -13,7 +16,7 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     fence_time,
     in_place,
 )
-from jax_clusterjit._passes.scatter.update import Update, bytes_in, dtype_of, size_of
+from jax_clusterjit._passes.scatter.update import Update, bytes_in, dtype_of, shape_of, size_of
 
 _MIN_ELEMENTS = 256
 
@@ -23,14 +26,18 @@ def is_large(mask: Atom) -> bool:
 
 
 def updating(
-    select: JaxprEqn, count: int, window: int, filled: int, is_in_place: bool, context: Context
+    select: JaxprEqn, axes: Sequence[int], count: int, filled: int, is_in_place: bool, context: Context
 ) -> Estimate:
     """A select that fuses into a pass over the array costs little, and an update would split that pass."""
     result = select.outvars[0]
     stream = STREAM * bytes_in(result)
     is_alone = not dataflow.is_fused_away(select, context)
     before = stream * (0.2 + is_alone) + 8 * STREAM * filled
-    writing = count * (2 * SCATTERED + 3 * STREAM * window * dtype_of(result).itemsize)
+    run = math.prod(shape_of(result)[max(axes) + 1 :])
+    runs = count * math.prod(
+        size for axis, size in enumerate(shape_of(result)[: max(axes)]) if axis not in axes
+    )
+    writing = runs * (2 * SCATTERED + 3 * STREAM * run * dtype_of(result).itemsize)
     fences = 4 * min(fence_time(context), 120.0)  # For the indices, the new values and the old ones.
     return Estimate(before, fences + writing + stream * (not is_in_place) * (2 - is_alone))
 
