@@ -18,6 +18,7 @@ from jax_clusterjit._passes.scatter.cost.machine import (
     Estimate,
     fence_time,
     short_runs,
+    trips,
     trips_of,
 )
 from jax_clusterjit._passes.scatter.update import UPDATES, Update, bytes_in, shape_of, size_of
@@ -44,7 +45,8 @@ def branching(cond: JaxprEqn, arrays: Sequence[Atom], context: Context) -> Estim
     branches = cond.params["branches"]
     busy = sum(bool(branch.eqns) for branch in branches)
     names = [eqn.primitive.name for branch in branches for eqn in equations(branch)]
-    is_nested = "cond" in names or sum(name in UPDATES for name in names) > len(arrays)
+    # Of these it copies only some, which is worth preventing in a loop.
+    is_nested = trips(context) > 1 and ("cond" in names or sum(n in UPDATES for n in names) > len(arrays))
     is_copied = _compat.JAX_VERSION < (0, 12) and (busy > 1 or len(branches) > 2 or is_nested)
     launch = 2 * min(fence_time(context), 120.0)
     reused, total = (sum(map(bytes_in, atoms)) for atoms in (arrays, cond.outvars))
