@@ -41,13 +41,13 @@ def double_buffering(carries: Iterable[Any], body: ClosedJaxpr) -> Estimate:
 
 
 def branching(cond: JaxprEqn, arrays: Sequence[Atom], context: Context) -> Estimate:
-    """Before JAX 0.12, XLA copies these into a branch and out again, unless it is a lone and simple one."""
+    """On JAX 0.10, XLA copies these into a branch and out again, unless it is a lone and simple one."""
     branches = cond.params["branches"]
     busy = sum(bool(branch.eqns) for branch in branches)
     names = [eqn.primitive.name for branch in branches for eqn in equations(branch)]
     # Of these it copies only some, which is worth preventing in a loop.
     is_nested = trips(context) > 1 and ("cond" in names or sum(n in UPDATES for n in names) > len(arrays))
-    is_copied = _compat.JAX_VERSION < (0, 12) and (busy > 1 or len(branches) > 2 or is_nested)
+    is_copied = _compat.JAX_VERSION < (0, 11) and (busy > 1 or len(branches) > 2 or is_nested)
     launch = 2 * min(fence_time(context), 120.0)
     reused, total = (sum(map(bytes_in, atoms)) for atoms in (arrays, cond.outvars))
     # Any other result needs a second buffer, from which its loop starts.
