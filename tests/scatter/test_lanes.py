@@ -233,3 +233,13 @@ def test_lanes_that_are_split_over_devices_stay_as_they_are():
 def test_a_maximum_that_xla_gives_to_its_library_is_left_there():
     loop = jax.vmap(lambda x: lax.fori_loop(0, 2, lambda i, x: x.at[i].set(x[2:].max(0)), x))
     assert "lanes_innermost" not in rules(loop, awkward(np.random.default_rng(0), (LANES, 6, 128)))
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_constant_divisor_rounds_as_before():
+    def whole_parts(x, divisor):
+        return lax.fori_loop(1, len(x), lambda i, x: x.at[i].set(jnp.floor(x[i] / divisor) + x[i - 1]), x)
+
+    divisors = np.arange(41, 41 + LANES, dtype=np.float32)
+    function = functools.partial(jax.vmap(whole_parts), divisor=divisors)
+    assert "lanes_innermost" not in rules(function, np.tile(divisors[:, None], 8))

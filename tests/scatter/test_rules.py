@@ -472,3 +472,10 @@ def test_other_floats_are_interleaved_by_a_select_but_not_padded(dtype):
 
     assert "writes_to_select" in rules(interleave, ramp(512, 512, dtype=dtype))
     assert "writes_to_select" not in rules(relax, ramp(512, 512, dtype=dtype))
+
+
+def test_a_constant_divisor_on_a_fixed_graph_rounds_as_before():
+    rng = np.random.default_rng(0)
+    targets, sources = np.repeat(np.arange(20_000), 3), rng.integers(0, 20_000, 60_000)
+    weights = rng.integers(6, 8, 60_000).astype(np.float32)
+    assert "pull_values" not in rules(lambda x: x.at[targets].max(x[sources] / weights), ramp(20_000))

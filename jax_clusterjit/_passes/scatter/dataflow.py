@@ -10,7 +10,7 @@ from jax_clusterjit import _compat, _numpy
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context
 from jax_clusterjit._ir.bodies import LOOPS, bodies
-from jax_clusterjit._passes.scatter.update import UPDATES, has_static_shape, shape_of, size_of
+from jax_clusterjit._passes.scatter.update import UPDATES, dtype_of, has_static_shape, shape_of, size_of
 
 ELEMENTWISE = _numpy.names_with(_numpy.Trait.ELEMENTWISE) | {"pvary"}
 RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
@@ -304,6 +304,12 @@ def _long_axes(atom: Atom) -> list[int]:
 def extents(atom: Atom) -> list[int]:
     """The shape without its axes of size one."""
     return [size for size in shape_of(atom) if size != 1]
+
+
+def is_float_table(atom: Atom, context: Context) -> bool:
+    """Whether ``atom`` is a constant of floats that are not one broadcast scalar."""
+    is_floats = context.is_constant(atom) and dtype_of(atom).kind == "f"
+    return is_floats and uniform_value(atom, context) is None
 
 
 def uniform_value(atom: Atom, context: Context) -> complex | None:

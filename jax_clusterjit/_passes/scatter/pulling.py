@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_clusterjit._compat import Atom
 from jax_clusterjit._ir import Context, Replacement
-from jax_clusterjit._passes.scatter import cost
+from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.fence import fence, hidden
 from jax_clusterjit._passes.scatter.judge import Judge
 from jax_clusterjit._passes.scatter.rows import RowExpression
@@ -30,6 +30,11 @@ def pull_values(update: Update, context: Context, judge: Judge) -> Replacement |
     values = RowExpression.behind(update.values, context, is_table)
     if not values or not any(
         eqn.primitive.name == "gather" and is_table(eqn.invars[1]) for eqn in values.eqns
+    ):
+        return None
+    # XLA multiplies by the reciprocal of a constant, but might divide by the same rows in another order.
+    if any(
+        eqn.primitive.name == "div" and dataflow.is_float_table(eqn.invars[1], context) for eqn in values.eqns
     ):
         return None
     terms, counts = _by_row(update, np.ravel(np.asarray(context.constant(update.index_atoms[0]), np.int64)))

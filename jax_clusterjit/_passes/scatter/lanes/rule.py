@@ -13,6 +13,7 @@ from jax_clusterjit import _compat
 from jax_clusterjit._ir import Context, Replacement
 from jax_clusterjit._ir.bodies import LOOPS, bodies
 from jax_clusterjit._ir.context import variables
+from jax_clusterjit._ir.inspection import runs
 from jax_clusterjit._passes.scatter import cost, dataflow
 from jax_clusterjit._passes.scatter.fence import fence
 from jax_clusterjit._passes.scatter.judge import Judge, Plan
@@ -57,6 +58,10 @@ def _chosen(context: Context, judge: Judge) -> list[tuple[Region, int]]:
 def _best_size(region: Region, context: Context, judge: Judge) -> int | None:
     last, lanes = region.last
     given = [var for var, axis in region.inputs if axis is not None]
+    # XLA multiplies by the reciprocal of a constant, but would divide by a block of one.
+    is_dividing = any(runs(eqn, frozenset({"div"})) for eqn, _ in region.steps)
+    if is_dividing and any(dataflow.is_float_table(var, context) for var in given):
+        return None
     made = [var for var in last.outvars if var in lanes and context.is_used(var)]
     # A loop could have overwritten these, but the last block reads some of their lanes again.
     firsts = {first for loop in region.loops for first in variables(dataflow.first_carries(loop.eqn))}
