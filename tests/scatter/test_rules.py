@@ -479,3 +479,13 @@ def test_a_constant_divisor_on_a_fixed_graph_rounds_as_before():
     targets, sources = np.repeat(np.arange(20_000), 3), rng.integers(0, 20_000, 60_000)
     weights = rng.integers(6, 8, 60_000).astype(np.float32)
     assert "pull_values" not in rules(lambda x: x.at[targets].max(x[sources] / weights), ramp(20_000))
+
+
+@pytest.mark.parametrize("shape", [(598, 598), (598,), (598, 1)])
+def test_a_constant_divisor_in_a_stencil_rounds_as_before(shape):
+    widths = np.random.default_rng(0).integers(3, 99, shape).astype(np.float32)
+
+    def step(u):
+        return u.at[1:-1, 1:-1].set(jnp.maximum(u[2:, 1:-1], u[1:-1, :-2]) / widths)
+
+    assert_same(cj.jit(step)(u := ramp(600, 600)), jax.jit(step)(u))

@@ -80,6 +80,9 @@ def _is_liftable(eqn: JaxprEqn, context: Context) -> bool:
     atoms, name = (*eqn.invars, *eqn.outvars), eqn.primitive.name
     if eqn.ctx.xla_metadata or not all(map(_is_vectorised, atoms)) or not size_of(atoms[-1]):
         return False
+    # XLA multiplies by the reciprocal of a constant, but would divide by one behind a fence.
+    if name == "div" and dataflow.is_float_table(dataflow.unbroadcast(eqn.invars[1], context)[0], context):
+        return False
     if name in LAYERED:
         return _layers(eqn, context) is not None
     return name in dataflow.ELEMENTWISE or name == "slice" or _reshaped(eqn) is not None
